@@ -1,0 +1,1 @@
+"""Everything beyond the four scripts. Run each as `python -m extras.NAME`."""
