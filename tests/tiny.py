@@ -46,9 +46,14 @@ def build(family, folder):
         return folder
     config, processor, generation = BUILDERS[family]()
     model = random_model(config)
-    if family == "gemma3":  # starts at zero, which would hide the image
-        weight = model.model.multi_modal_projector.mm_input_projection_weight
-        torch.nn.init.normal_(weight, std=0.2, generator=torch.Generator().manual_seed(0))
+    if family == "gemma3":
+        draw = {"generator": torch.Generator().manual_seed(0)}
+        # The projector starts at zero, which would hide the image.
+        torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.2, **draw)
+        # Tied embeddings, scaled up on the way in, make a random model repeat its last token. So shrink them, and let
+        # the last norm (1 + weight) flip signs and restore the logits' size.
+        torch.nn.init.normal_(model.get_input_embeddings().weight, std=0.1, **draw)
+        torch.nn.init.normal_(model.model.language_model.norm.weight, mean=-1.0, std=2.0, **draw)
     model.generation_config = hf.GenerationConfig(**generation)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
@@ -243,7 +248,7 @@ def smolvlm():
         hf.Idefics3ImageProcessor(size={"longest_edge": 64}, max_image_size={"longest_edge": 32}),
         tokenizer,
         image_seq_len=4,
-        chat_template=trl_template("smolvlm"),
+        chat_template=trl_template("smolvlm_v2"),
     )
     config = hf.Idefics3Config(
         text_config=hf.LlamaConfig(**text_settings(tokenizer, pad_token_id=tokenizer.pad_token_id)),
@@ -268,8 +273,6 @@ def gemma3():
         query_pre_attn_scalar=16,
         sliding_window=16,
         layer_types=["sliding_attention", "full_attention"],
-        # The embeddings are tied and scaled up: at 0.2 they drown the layers, and the model repeats its last token.
-        initializer_range=0.05,
     )
     config = hf.Gemma3Config(
         text_config=text,
