@@ -77,3 +77,11 @@ def dadpo_loss(logp: Tensor, ref_logp: Tensor, beta_hat: Tensor, beta: float) ->
     reward = rewards(logp, ref_logp, beta)  # (B, 2)
     margin = reward[:, 0] - reward[:, 1]  # (B,)
     return -F.logsigmoid(beta_hat * margin)  # (B,)
+
+
+def quartiles(ease: Tensor) -> Tensor:
+    """Section 3's buckets: any proxy's gaps or weights (N,) -> (N,) from 0, the hardest quarter, to 3, the easiest.
+
+    The buckets are equal in size, so ties are split by their order.
+    """
+    return ease.argsort(stable=True).argsort() * 4 // len(ease)
