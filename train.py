@@ -38,7 +38,7 @@ import score
 from score import InputError, say
 
 ADAPTER = "adapter_model.safetensors"
-RUN_FILES = ["*.safetensors", "*config.json", "*.index.json", "log.jsonl", "checkpoint-*", "unfinished-*"]
+RUN_FILES = ["adapter_*", "model*.safetensors*", "config.json", "log.jsonl", "checkpoint-*", "unfinished-*"]
 
 # ---- LoRA ----
 
@@ -392,8 +392,9 @@ def bounded(low: float, high: float) -> Callable[[str], float]:
     return number
 
 
-def train_flags(description: str | None) -> argparse.ArgumentParser:
+def train_flags(description: str | None, trains: str = "lora") -> argparse.ArgumentParser:
     parser = score.shared_flags(description, micro_batch_size=4)
+    parser.set_defaults(trains=trains)
     add = parser.add_argument
     add("--data", default="scored.jsonl", help="a scored file; it names the default model, images and image settings")
     add("--out", type=Path, default="runs/dadpo", help="the run folder (%(default)s)")
@@ -405,8 +406,9 @@ def train_flags(description: str | None) -> argparse.ArgumentParser:
     add("--batch-size", type=score.positive, default=32, help="pairs a step, over all ranks (%(default)s)")
     add("--epochs", type=score.positive, default=1, help="default: %(default)s")
     add("--max-grad-norm", type=bounded(1e-9, math.inf), default=1.0, help="clip at this (%(default)s)")
-    add("--lora-rank", type=score.positive, default=32, help="default: %(default)s")
-    add("--lora-alpha", type=score.positive, default=256, help="default: %(default)s")
+    if "lora" in trains:
+        add("--lora-rank", type=score.positive, default=32, help="default: %(default)s")
+        add("--lora-alpha", type=score.positive, default=256, help="default: %(default)s")
     add("--seed", type=int, default=42, help="for the shuffle and LoRA's A (%(default)s)")
     add("--live-reference", action="store_true", help="run the reference even where stored log-probs hold")
     add("--checkpoint-activations", action="store_true", help="far less memory, for a second forward pass")
@@ -415,7 +417,7 @@ def train_flags(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def set_up(args: argparse.Namespace) -> tuple[Any, list[Example], Callable]:
+def set_up(args: argparse.Namespace) -> tuple[Any, list[Example], partial]:
     """Check data and run folder, and only then load -> (frozen model, pairs, a step's pairs -> micro-batches)."""
     examples, scoring = read_scored(args)
     set_beta_hat(examples, args.plain_dpo)
@@ -423,6 +425,8 @@ def set_up(args: argparse.Namespace) -> tuple[Any, list[Example], Callable]:
     if args.model == scoring.get("model"):  # another model's tiles and tokens are not this one's
         args.max_tiles = args.max_tiles or scoring.get("max_tiles")
         args.max_length = args.max_length or scoring.get("max_length")
+    if args.out.resolve() == Path(args.model).resolve():
+        raise InputError("--out must not be the model's own folder")
     # These may change on a resume: they alter the result by rounding at most.
     free = "out data images overwrite workers micro_batch_size live_reference checkpoint_activations compile save_every"
     settings = {key: value for key, value in vars(args).items() if key not in free.split()}

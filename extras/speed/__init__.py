@@ -1,0 +1,1 @@
+"""Time the four scripts beside TRL and beside plain transformers loops."""

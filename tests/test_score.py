@@ -1,0 +1,203 @@
+"""score.py from the command line: what it writes, and what it refuses."""
+
+import json
+import os
+import shutil
+
+import numpy as np
+import open_clip
+import pytest
+import torch
+from helpers import call, launch, load, plain_logprobs, read_pairs, read_rows, write_pairs, write_rows
+from PIL import Image
+
+import dadpo
+import score
+from score import InputError
+
+NUMBERS = "clip_chosen", "clip_rejected", "clip_gap", "logp_chosen", "logp_rejected", "mllm_gap"
+
+
+def numbers(path):
+    return torch.tensor([[row[key] for key in NUMBERS] for row in read_rows(path)])
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_pairs(tmp_path)
+
+
+@pytest.fixture
+def run(data, models, clip):
+    def run(**flags):
+        flags = {"data": data, "model": models("llava15"), "clip": clip, "out": data.with_name("out.jsonl")} | flags
+        call(score.main, **flags)
+        return flags["out"]
+
+    return run
+
+
+def test_scores_equal_one_plain_call_each(scored, pairs, models, clip):
+    model, transform = open_clip.create_model_from_pretrained(clip)
+    tokenizer, rows = open_clip.get_tokenizer(clip), read_rows(scored)
+    logps = plain_logprobs(*load(models("llava15")), read_pairs(pairs)).tolist()
+    for given, row, (chosen, rejected) in zip(read_rows(pairs), rows, logps, strict=True):
+        assert given.items() <= row.items()  # in input order, with other keys passed through
+        image = model.eval().encode_image(transform(Image.open(pairs.parent / row["image"]))[None], normalize=True)
+        c, r = (model.encode_text(tokenizer([row["chosen"], row["rejected"]]), normalize=True) @ image[0]).tolist()
+        assert [row[key] for key in NUMBERS[:3]] == pytest.approx([c, r, c - r], abs=1e-5)
+        assert [row[key] for key in NUMBERS[3:]] == pytest.approx([chosen, rejected, chosen - rejected], abs=1e-3)
+    assert (rows[1]["chosen_tokens"], rows[1]["rejected_tokens"]) == (2, 2)  # "Yes" or "No", and </s>
+
+
+def test_each_image_is_decoded_once(run, monkeypatch):
+    opened, load_image = [], score.load_image
+    monkeypatch.setattr(score, "check_model", lambda model, encoder, items: encoder)
+    monkeypatch.setattr(score, "load_image", lambda path: opened.append(os.path.basename(path)) or load_image(path))
+    run(micro_batch_size=2)
+    assert sorted(opened) == [f"{i}.png" for i in range(5)]
+
+
+def test_two_ranks_with_workers_give_the_same_file(scored, pairs, models, clip, tmp_path):
+    out = tmp_path / "out.jsonl"
+    flags = {"data": pairs, "model": models("llava15"), "clip": clip, "out": out, "micro_batch_size": 2, "workers": 1}
+    result = launch("score.py", ranks=2, **flags)
+    torch.testing.assert_close(numbers(out), numbers(scored), atol=1e-3, rtol=0)
+    assert result.stdout.count("fusion weights") == 1
+    assert "deprecat" not in result.stderr.lower()
+    assert os.listdir(tmp_path) == ["out.jsonl"]
+
+
+def test_summary_counts_what_clip_cut(run, data, capsys):
+    rows, start = read_rows(data), "a dog " * 50
+    rows[0] |= {"chosen": start + "yes", "rejected": start + "no"}
+    rows[1] |= {"chosen": start}
+    rows[2] |= {"chosen": "a " * 75}  # with its two markers, exactly 77 tokens
+    write_rows(data, rows)
+    out = read_rows(run())
+    assert [row["clip_cut"] for row in out[:4]] == [True, True, False, False]
+    assert out[0]["clip_gap"] == 0
+    gaps = torch.tensor([[row["clip_gap"], row["mllm_gap"]] for row in out]).T
+    printed, accuracy = capsys.readouterr().out, (gaps > 0).double().mean(dim=1)
+    assert "cut 2 pairs, and 1 are identical" in printed
+    assert "CLIP {:.4f}  VLM {:.4f}".format(*accuracy) in printed
+    assert "CLIP {:.3f}  VLM {:.3f}".format(*accuracy / accuracy.sum()) in printed
+    assert f"max {dadpo.difficulty_weights(gaps).max():.3f}" in printed
+
+
+def test_max_length_cuts_responses_and_never_the_image(run, data, scored, capsys):
+    write_rows(data, read_rows(data)[:1])
+    prompt = read_rows(scored)[0]["prompt_tokens"]
+    (row,) = read_rows(run(max_length=prompt + 3))
+    assert (row["prompt_tokens"], row["chosen_tokens"], row["mllm_cut"]) == (prompt, 3, True)
+    assert "--max-length cut 1" in capsys.readouterr().out
+    with pytest.raises(InputError, match="pairs.jsonl, line 1: .*no room for a response"):
+        run(max_length=prompt, overwrite=True)
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        ({"rejected": None}, "missing field 'rejected'"),
+        ({"chosen": " \n"}, "'chosen' is empty"),
+        ({"chosen": 3}, "'chosen' must be one string"),
+        ({"chosen": "half \ud83d"}, "surrogates"),
+        ({"image": ["0.png", "1.png"]}, "'image' must be one string"),
+        ({"image": "gone.png"}, "missing image .*gone.png"),
+        ({"image": "http://localhost/0.png"}, "missing image"),
+        ({"prompt": 7}, "'prompt' must be"),
+        ({"prompt": [{"role": "assistant", "content": "Hi"}]}, "roles"),
+        ({"prompt": "<image> or <image>?"}, "2 images"),
+    ],
+)
+def test_a_bad_row_is_named_before_any_model_loads(change, cause, run, data):
+    rows = read_rows(data)
+    write_rows(data, [*rows[:2], rows[2] | change])
+    with pytest.raises(InputError, match=f"pairs.jsonl, line 3: .*{cause}"):
+        run(model="no-such-model", clip="no-such-clip")
+
+
+@pytest.mark.parametrize(
+    "content, cause",
+    [
+        (b"", "no pairs"),
+        (b'\n{"image": "0.png",\n', "line 2: expected JSON"),
+        (b"[1]", "row 1: expected JSON"),
+        (b"[" * 100_000, "expected JSON"),
+        ("{}".encode("utf-16"), "not UTF-8"),
+        (b'{"image": "0.png", "prompt": "Q", "completions": []}', "extras.convert bpo"),
+    ],
+    ids=range(6),
+)
+def test_a_malformed_file_is_named(content, cause, run, data):
+    data.write_bytes(content)
+    with pytest.raises(InputError, match=f"(?s)pairs.jsonl.*{cause}"):
+        run(model="no-such-model")
+
+
+def test_files_as_people_save_them_read_alike(data):
+    rows, text = read_rows(data), data.read_text()
+    for variant in "\ufeff" + text.replace("\n", "\r\n\r\n"), text.strip(), "\n" + json.dumps(rows, indent=2):
+        data.write_bytes(variant.encode())
+        assert [row for _, row in score.read_records(data)] == rows
+
+
+def test_an_unreadable_image_does_not_cost_the_run(run, data, scored, capsys):
+    image = data.with_name("0.png")
+    whole = image.read_bytes()
+    image.write_bytes(whole[: len(whole) // 2])
+    with pytest.raises(InputError, match=r"(?s)2 bad row.*line 1: cannot read image .*0.png.*line 7"):
+        run()
+    assert not data.with_name("out.jsonl").exists()
+    assert len(read_rows(run(skip_bad_rows=True, out=data.with_name("some.jsonl")))) == 5
+    assert len(data.with_name("some.jsonl.bad-rows.txt").read_text().splitlines()) == 2
+    image.write_bytes(whole)
+    torch.testing.assert_close(numbers(run()), numbers(scored), atol=1e-3, rtol=0)
+    assert "5 were done already" in capsys.readouterr().out
+
+
+def test_a_finished_file_is_only_replaced_when_told(run, data, models):
+    out = run()
+    first = out.read_bytes()
+    assert run().read_bytes() == first
+    with pytest.raises(InputError, match="model was .*--overwrite"):
+        run(model=models("smolvlm"))
+    with pytest.raises(InputError, match="not the one that is read"):
+        run(out=data, overwrite=True)
+    assert out.read_bytes() == first
+    assert run(model=models("smolvlm"), overwrite=True).read_bytes() != first
+
+
+def test_a_user_sees_one_message_and_no_traceback(data):
+    result = launch("score.py", data=data, images=data.parent / "elsewhere", check=False)
+    assert result.returncode == 1
+    assert "is --images right?" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_a_quickgelu_mismatch_is_an_error():
+    with pytest.raises(InputError, match="QuickGELU mismatch"):
+        score.load_clip("ViT-B-32", "openai", torch.device("cpu"))
+
+
+def test_clip_without_weights_is_an_error(clip, tmp_path):
+    shutil.copy(os.path.join(clip.removeprefix("local-dir:"), "open_clip_config.json"), tmp_path)
+    with pytest.raises(InputError, match="cannot load --clip"):
+        score.load_clip(f"local-dir:{tmp_path}", "openai", torch.device("cpu"))
+
+
+def test_images_load_as_a_viewer_shows_them(tmp_path):
+    def seen(image, name, **options):
+        image.save(tmp_path / name, **options)
+        return np.asarray(score.load_image(str(tmp_path / name))[0]).astype(int)
+
+    upright = Image.new("RGB", (16, 32), "red")
+    upright.paste("blue", (0, 16, 16, 32))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    assert np.array_equal(seen(upright.rotate(90, expand=True), "turned.png", exif=exif), upright)
+    assert np.array_equal(seen(upright.convert("P"), "palette.gif"), upright)
+    assert np.abs(seen(upright.convert("CMYK"), "print.jpg") - upright).max() < 10
+    assert (seen(Image.new("L", (4, 4), 90), "grey.png") == 90).all()
+    assert (seen(Image.fromarray(np.full((4, 4), 90 * 257, np.uint16)), "deep.png") == 90).all()
+    assert (seen(Image.new("RGBA", (4, 4), (0, 0, 0, 0)), "clear.png") == 255).all()
+    assert (seen(Image.new("P", (4, 4), 0), "clear.gif", transparency=0) == 255).all()
