@@ -1,0 +1,5 @@
+import score
+from extras.convert import main
+
+if __name__ == "__main__":
+    score.run(main)
