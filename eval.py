@@ -4,13 +4,12 @@
     python eval.py pope --data DIR --answers FILE --out DIR
 
 --data is the benchmark's own download. Each scorer follows the official one, quirks included, since published numbers
-depend on them; unlike those, it joins answers to questions by id. extras/benchmarks has seven more.
+depend on them; unlike those, it joins answers to questions by id. extras/benchmarks has eight more.
 
 Shapes: B rows, T tokens in a row, S questions still being answered, K the most of those in a row, V vocabulary.
 """
 
 import argparse
-import itertools
 import json
 import os
 import random
@@ -184,26 +183,29 @@ class Benchmark(NamedTuple):
 
     questions: Callable[[argparse.Namespace], list[Question]]
     read: Callable[[argparse.Namespace], Iterable[tuple]]  # -> (where, id, answer, the question as asked or None)
-    write: Callable[[list[Question], list[str]], dict[str, str]]  # -> {"answers...": text}, for the official scorer
+    write: Callable[[list[Question], list[str]], dict[str, str]]  # -> {"answers.*": text}, for the official scorer
     tally: Callable[[argparse.Namespace, list[Question], list[str]], Iterable[dict]]  # -> counts for each question
     metrics: Callable[[Counter], dict]
     flags: Callable[[argparse.ArgumentParser], object] = lambda parser: None
+    images: Callable[[argparse.Namespace], Any] = lambda args: args.images  # the folder; some downloads bring theirs
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path) -> dict:
     try:
-        return json.loads(path.read_text("utf-8-sig"))
+        if not isinstance(content := json.loads(path.read_text("utf-8-sig")), dict):
+            raise ValueError(f"found {content!r:.40}")
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: expected JSON in UTF-8: {error}") from error
+        raise InputError(f"{path}: expected a JSON object in UTF-8: {error}") from error
+    return content
 
 
-def field(where: str, row: dict, *names: str, kind: Any = str) -> Any:
+def field(where: object, row: Any, *names: str, kind: Any = str) -> Any:
     """The first of `names` that the row has."""
-    name = next((name for name in names if name in row), None)
-    if name is None or not isinstance(row[name], kind):
-        raise InputError(
-            f"{where}: '{name}' cannot be {row[name]!r:.40}" if name else f"{where}: no field '{names[0]}'"
-        )
+    name = next((name for name in names if isinstance(row, dict) and name in row), None)
+    if name is None:
+        raise InputError(f"{where}: no field {' or '.join(map(repr, names))}")
+    if not isinstance(row[name], kind):
+        raise InputError(f"{where}: '{name}' must be {getattr(kind, '__name__', kind)}, not {row[name]!r:.40}")
     return row[name]
 
 
@@ -234,30 +236,28 @@ def find_image(folder: str, name: str) -> str | None:
 
 
 def refuse_ids(path: object, faults: dict[str, list]) -> None:
-    found = [
-        f"{len(ids)} {kind}: {', '.join(map(str, ids[:5]))}{', ...' * (len(ids) > 5)}"
-        for kind, ids in faults.items()
-        if ids
-    ]
-    if found:
-        raise InputError(f"{path} has " + "; ".join(found))
+    examples = {kind: ", ".join(map(str, ids[:5])) + ", ..." * (len(ids) > 5) for kind, ids in faults.items() if ids}
+    if examples:
+        raise InputError(f"{path} has " + "; ".join(f"{len(faults[k])} {k}: {ids}" for k, ids in examples.items()))
 
 
-def join(questions: list[Question], given: Iterable[tuple], args: argparse.Namespace) -> dict[str, str]:
+def join(questions: list[Question], given: Iterable[tuple], path: Path, subset: bool) -> dict[str, Any]:
     """Each question's answer, by id. The official scorers go by position, and never notice a missing line."""
-    prompts, answers = {str(question.id): question.prompt for question in questions}, {}
-    faults = defaultdict(list)
+    # Other people's files have other suffixes and templates, so only a question's first line must be there.
+    openings = {str(q.id): " ".join(q.prompt.partition("\n")[0].lower().split()) for q in questions}
+    answers, faults = {}, defaultdict(list)
     for where, key, text, asked in given:
-        if str(key) not in prompts:
-            faults["unknown ids"].append(f"{key} ({where})")
+        example = f"{key} ({where.removeprefix(str(path)).lstrip(',/ ')})"
+        if str(key) not in openings:
+            faults["unknown ids"].append(example)
         elif str(key) in answers:
-            faults["duplicate ids"].append(f"{key} ({where})")
-        elif isinstance(asked, str) and prompts[str(key)].partition("\n")[0].strip() not in asked:
-            faults["answers to other questions than --data's (another revision?)"].append(f"{key} ({where})")
+            faults["duplicate ids"].append(example)
+        elif isinstance(asked, str) and openings[str(key)] not in " ".join(asked.lower().split()):
+            faults["answers to other questions than --data's (another revision?)"].append(example)
         answers[str(key)] = text
-    if not (args.subset and answers):
-        faults["missing ids (--subset scores the others)"] = [key for key in prompts if key not in answers]
-    refuse_ids(args.answers, faults)
+    if not (subset and answers):
+        faults["missing ids (--subset scores the others)"] = [key for key in openings if key not in answers]
+    refuse_ids(path, faults)
     return answers
 
 
@@ -306,8 +306,8 @@ def pope_says_yes(text: str) -> bool:
 
 
 def pope_tally(args: argparse.Namespace, questions: list[Question], answers: list[str]) -> Iterable[dict]:
-    for (*_, (split, label), _), text in zip(questions, answers):
-        yes = pope_says_yes(text)
+    for question, text in zip(questions, answers):
+        (split, label), yes = question.truth, pope_says_yes(text)
         outcome = ("t" if yes == label else "f") + ("p" if yes else "n")
         yield {f"{split} {outcome}": 1, "yes": yes, "unparsed": first_word(text) != ("Yes" if yes else "No")}
 
@@ -328,6 +328,10 @@ def pope_metrics(total: Counter) -> dict:
     return {"f1": f1, "yes_ratio": percent(total["yes"], total["questions"]), "unparsed": total["unparsed"], **splits}
 
 
+def pope_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--source", help="coco, aokvqa or gqa, where --data has several (coco)")
+
+
 # ---- AMBER: descriptions, and yes/no questions about existence, attributes and relations ----
 
 AMBER_SIMILAR = (  # all pairs of AMBER's words whose cosine is above 0.8 in spaCy's en_core_web_lg 3.8.0
@@ -337,20 +341,34 @@ AMBER_SIMILAR = (  # all pairs of AMBER's words whose cosine is above 0.8 in spa
 )
 
 
+def amber_labels(args: argparse.Namespace) -> dict[str, dict | None]:
+    """Each id's annotation, or None if it belongs to the other --task."""
+    labels = {}
+    for where, row in score.read_records(args.data / "annotations.json"):
+        task = "generative" if field(where, row, "type") == "generative" else "discriminative"
+        for name in ["truth", "hallu"] if task == "generative" else ["truth"]:
+            field(where, row, name, kind=list if task == "generative" else str)
+        labels[str(field(where, row, "id", kind=int))] = row if args.task in ("all", task) else None
+    return labels
+
+
 def amber_questions(args: argparse.Namespace) -> list[Question]:
-    labels = {field(*found, "id", kind=int): found[1] for found in score.read_records(args.data / "annotations.json")}
-    questions = []
+    labels, questions = amber_labels(args), []
     for where, row in score.read_records(args.data / "query" / "query_all.json"):
-        if (label := labels.get(field(where, row, "id", kind=int))) is None:
-            raise InputError(f"{where}: annotations.json has no id {row['id']}")
-        generative = label["type"] == "generative"
-        if args.task in ("all", "generative" if generative else "discriminative"):
-            # AMBER prescribes no lengths. A yes/no answer counts by its first word alone.
-            image, prompt = field(where, row, "image"), field(where, row, "query")
-            questions.append(Question(row["id"], image, prompt, label, 512 if generative else 16))
-    if args.task != "discriminative" and not args.answers:
-        amber_nouns("Fail now, not after hours of answering.")
+        if (key := str(field(where, row, "id", kind=int))) not in labels:
+            raise InputError(f"{where}: annotations.json has no id {key}")
+        if label := labels[key]:  # AMBER prescribes no lengths. A yes/no answer counts by its first word alone.
+            limit = 512 if label["type"] == "generative" else 16
+            questions.append(Question(row["id"], field(where, row, "image"), field(where, row, "query"), label, limit))
+    if args.task != "discriminative":  # fail now, not after hours of answering
+        amber_words(args.data), nltk_tools()
     return questions
+
+
+def amber_read(args: argparse.Namespace) -> list[tuple]:
+    labels = amber_labels(args)
+    given = read_answers(args.answers, ("id", "question_id"), ("full_response", "response", "text"))
+    return [row for row in given if labels.get(str(row[1]), True)]  # an unknown id stays, to be refused
 
 
 def amber_answers(questions: list[Question], answers: list[str]) -> dict[str, str]:
@@ -360,24 +378,31 @@ def amber_answers(questions: list[Question], answers: list[str]) -> dict[str, st
 
 
 @cache
-def nltk_tagger() -> Any:
-    from nltk.tag import PerceptronTagger
-
-    return PerceptronTagger()  # nltk.pos_tag would load it anew for each answer
-
-
-def amber_nouns(text: str) -> list[str]:
-    """The lemmas of what NLTK tags as a noun. Without its tagger Hal is off by up to 5 points, so it is a must."""
+def nltk_tools() -> tuple[Callable, Callable, Callable]:
+    """(tokenize, tag, lemmatize). Without NLTK's tagger AMBER's Hal is off by up to 5 points, so it is a must."""
     try:
         import nltk
 
-        tagged = nltk_tagger().tag(nltk.word_tokenize(text))
-        return [nltk.WordNetLemmatizer().lemmatize(word) for word, tag in tagged if tag.startswith("NN")]
+        tag, lemmatize = nltk.PerceptronTagger().tag, cache(nltk.WordNetLemmatizer().lemmatize)
+        lemmatize(nltk.word_tokenize("dogs")[0])  # their data is loaded at the first call
     except (ImportError, LookupError) as error:
         raise InputError(
-            "AMBER's descriptions need NLTK and its data (or --task discriminative): pip install nltk && python -m "
+            "this score needs NLTK and its data (amber --task discriminative does not): pip install nltk && python -m "
             "nltk.downloader punkt punkt_tab averaged_perceptron_tagger averaged_perceptron_tagger_eng wordnet"
         ) from error
+    return nltk.word_tokenize, tag, lemmatize
+
+
+def amber_words(data: Path) -> tuple[dict[str, list[str]], set[str]]:
+    """(each object's other names, the words that are never hallucinated)."""
+    return read_json(data / "relation.json"), set((data / "safe_words.txt").read_text("utf-8-sig").split())
+
+
+def amber_nouns(text: str, names: dict[str, list[str]]) -> list[str]:
+    """The lemmas of what NLTK tags as a noun, if AMBER knows them. Case is kept, so 'Dog' is lost."""
+    (tokenize, tag, lemmatize), vocabulary = nltk_tools(), set(names).union(*names.values())
+    nouns = [lemmatize(word) for word, kind in tag(tokenize(text)) if kind.startswith("NN")]
+    return [noun for noun in nouns if noun in vocabulary]
 
 
 def amber_tally_nouns(nouns: list[str], label: dict, names: dict[str, list[str]], safe: set[str]) -> dict:
@@ -385,7 +410,7 @@ def amber_tally_nouns(nouns: list[str], label: dict, names: dict[str, list[str]]
 
     def find(noun: str, objects: list[str], similar: bool) -> set[int]:
         """The first object that the noun names. Other names come before the objects' own."""
-        candidates = [(name, i) for i, word in enumerate(objects) for name in names[word]]
+        candidates = [(name, i) for i, word in enumerate(objects) for name in names.get(word, [])]
         candidates += [(word, i) for i, word in enumerate(objects)]
         words = {noun}.union(*(pair for pair in pairs if similar and noun in pair))
         return set([i for name, i in candidates if name in words][:1])
@@ -405,13 +430,12 @@ def amber_tally_nouns(nouns: list[str], label: dict, names: dict[str, list[str]]
 
 
 def amber_tally(args: argparse.Namespace, questions: list[Question], answers: list[str]) -> Iterable[dict]:
-    names = read_json(args.data / "relation.json")
-    vocabulary, safe = set(names).union(*names.values()), (args.data / "safe_words.txt").read_text("utf-8-sig").split()
+    names, safe = amber_words(args.data) if args.task != "discriminative" else ({}, set())
     for question, text in zip(questions, answers):
         kind, no = question.truth["type"], question.truth["truth"] == "no"
         if kind == "generative":
-            nouns = [noun for noun in amber_nouns(text) if noun in vocabulary]
-            yield amber_tally_nouns(nouns, question.truth, names, set(safe))
+            counts = amber_tally_nouns(amber_nouns(text, names), question.truth, names, safe)
+            yield counts | {"description words": len(text.split())}
             continue
         word = first_word(text)  # the official scorer takes only the exact strings, and gives a sentence 0
         groups = ["attribute", kind.split("-")[-1]] if "attribute" in kind else ["relation"]
@@ -431,6 +455,7 @@ def amber_metrics(total: Counter) -> dict:
         hal = round(100 - total["clean"] / (total["descriptions"] + 0.001) * 100, 1)
         metrics = {"chair": rate("wrong", "nouns"), "cover": rate("covered", "truth"), "hal": hal}
         metrics["cog"] = rate("imagined", "hallu")
+        metrics["description_words"] = total["description words"] / total["descriptions"]
     for group in "overall", "existence", "attribute", "state", "number", "action", "relation":
         if total[f"{group} asked"]:
             start, epsilon = 0.003 if group == "attribute" else 0.001, 0.001 if group == "existence" else 0.0001
@@ -445,8 +470,13 @@ def amber_metrics(total: Counter) -> dict:
     return metrics
 
 
+def amber_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--task", choices=["all", "generative", "discriminative"], default="all")
+
+
 # ---- CHAIR: COCO objects that a description names and the image lacks ----
 
+COCO_IMAGE = "COCO_val2014_{:0>12}.jpg"
 CHAIR_PHRASES = (  # two words that count as one; some, such as "train track", only hide an object's name
     "motor bike,motor cycle,air plane,traffic light,street light,traffic signal,stop light,fire hydrant,stop sign,"
     "parking meter,suit case,sports ball,baseball bat,baseball glove,tennis racket,wine glass,hot dog,cell phone,"
@@ -461,14 +491,29 @@ CHAIR_SINGULARS = (  # irregular plurals, then what the original's `pattern` lib
 )
 
 
-def chair_rules(synonyms: Path) -> Callable[[str], list[str]]:
-    """A function from a text to the COCO class of each object that it mentions, repeats kept."""
+def chair_mentions(words: list[str], classes: dict[str, str], phrases: dict[str, str]) -> list[str]:
+    """A text's words, in the singular -> the COCO class of each object that they name, repeats kept."""
+    merged, i = [], 0
+    while i < len(words):
+        pair = " ".join(words[i : i + 2])
+        merged.append(phrases.get(pair, words[i]))
+        i += 2 if pair in phrases else 1
+    return [classes[word] for word in merged if word in classes and not (word == "seat" and "toilet" in merged)]
+
+
+def chair_tables(synonyms: Path) -> tuple[dict[str, str], dict[str, str]]:
+    """(each name's class, what each two-word phrase stands for)."""
     # Entries are neither trimmed nor lowercased, as in the original, so a few never match.
     lines = [line.strip().split(", ") for line in synonyms.read_text("utf-8-sig").splitlines() if line.strip()]
-    classes = {name: names[0] for names in lines for name in names}
     phrases = {phrase: phrase for phrase in CHAIR_PHRASES.split(",")} | {"wine glas": "wine glass", "bow tie": "tie"}
     phrases |= {f"{age} {animal}": animal for age in ("baby", "adult") for animal in CHAIR_ANIMALS.split()}
     phrases |= {"passenger jet": "jet", "passenger train": "train", "toilet seat": "toilet"}
+    return {name: names[0] for names in lines for name in names}, phrases
+
+
+def chair_rules(data: Path) -> Callable[[str], list[str]]:
+    """A function from a text to its mentions, by the original's word rules but without its two libraries."""
+    classes, phrases = chair_tables(data / "synonyms.txt")
     known = {word for name in [*classes, *phrases] for word in name.split()}
     special = dict(pair.split(":") for pair in CHAIR_SINGULARS.split())
 
@@ -478,53 +523,47 @@ def chair_rules(synonyms: Path) -> Callable[[str], list[str]]:
         forms = (word.removesuffix(plural) + ending for plural, ending in endings if word.endswith(plural))
         return special.get(word) or next((form for form in forms if form in known), word)
 
-    def mentions(text: str) -> list[str]:
-        words, joined = [singular(word) for word in re.findall(r"\w+(?:[-/]\w+)*|[^\w\s]", text.lower())], False
-        merged = []
-        for word, following in itertools.zip_longest(words, words[1:]):
-            if not joined:
-                merged.append(phrases.get(f"{word} {following}", word))
-            joined = not joined and f"{word} {following}" in phrases
-        toilet = "toilet" in merged
-        return [classes[word] for word in merged if word in classes and not (toilet and word == "seat")]
-
-    return mentions
+    tokenize = re.compile(r"\w+(?:[-/]\w+)*|[^\w\s]").findall  # punctuation stays, since it separates phrases
+    return lambda text: chair_mentions([singular(word) for word in tokenize(text.lower())], classes, phrases)
 
 
-def chair_truth(data: Path, mentions: Callable) -> dict[str, tuple[list[str], list[str]]]:
-    """Image id -> (its annotated classes, its reference captions). What those captions mention counts as present."""
-    if (data / "gt_objects.json").exists():
-        return {key: (objects, []) for key, objects in read_json(data / "gt_objects.json").items()}
-    truth: dict[str, tuple[list, list]] = defaultdict(lambda: ([], []))
+def chair_truth(data: Path, mentions: Callable, choose: Callable[[list[str]], list[str]]) -> dict[str, list[str]]:
+    """The classes in each image whose id `choose` picks. What its reference captions mention counts as present."""
+    if (path := data / "gt_objects.json").exists():
+        truth = read_json(path)
+        return {key: sorted(set(field(path, truth, key, kind=list))) for key in choose(list(truth)) if key in truth}
+    objects, captions = defaultdict(set), defaultdict(list)
     for path in sorted([*data.glob("instances_*.json"), *data.glob("annotations/instances_*.json")]):
-        instances = read_json(path)
-        names = {category["id"]: category["name"] for category in instances["categories"]}
-        for row in instances["annotations"]:
-            truth[str(row["image_id"])][0].append(names[row["category_id"]])
-        for row in read_json(path.with_name(path.name.replace("instances", "captions")))["annotations"]:
-            truth[str(row["image_id"])][1].append(row["caption"])
-    if not truth:
+        try:
+            instances = read_json(path)
+            names = {category["id"]: category["name"] for category in instances["categories"]}
+            for row in instances["annotations"]:
+                objects[str(row["image_id"])].add(names[row["category_id"]])
+            for row in read_json(path := path.with_name(path.name.replace("instances", "captions")))["annotations"]:
+                captions[str(row["image_id"])].append(row["caption"])
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{path} is not in COCO's layout: {error!r}") from error
+    if not (known := objects.keys() | captions.keys()):
         raise InputError(f"{data} has neither gt_objects.json nor COCO's instances_*.json and captions_*.json")
-    return truth
+    return {key: sorted(objects[key].union(*map(mentions, captions[key]))) for key in choose([*known]) if key in known}
 
 
-def chair_read(args: argparse.Namespace) -> list[tuple]:
-    given = read_answers(args.answers, ("image_id",), ("caption", "answer", "text"))
-    return [(where, key, text, None) for where, key, text, _ in given]  # any prompt may have asked for a description
+def chair_read(args: argparse.Namespace) -> Iterable[tuple]:
+    for where, key, text, _ in read_answers(args.answers, ("image_id",), ("caption", "text", "answer")):
+        yield where, str(key).lstrip("0") or "0", text, None  # any prompt may have asked for a description
 
 
 def chair_questions(args: argparse.Namespace) -> list[Question]:
     """CHAIR has no list of images: take those that were answered, or a seeded sample of those in --images."""
-    mentions = chair_rules(args.data / "synonyms.txt")
-    truth = chair_truth(args.data, mentions)
-    names = {key: f"COCO_val2014_{key:0>12}.jpg" for key in truth}
-    if args.answers:
-        ids = [key for key in dict.fromkeys(str(row[1]) for row in chair_read(args)) if key in truth]
-    else:
-        ids = sorted((key for key in truth if find_image(args.images, names[key])), key=int)
-        ids = random.Random(args.seed).sample(ids, min(args.count, len(ids)))
-    present = {key: sorted(set(truth[key][0]).union(*map(mentions, truth[key][1]))) for key in ids}
-    return [Question(int(key), names[key], args.prompt, present[key], 512) for key in ids]
+
+    def choose(known: list[str]) -> list[str]:
+        if args.answers:
+            return sorted(row[1] for row in chair_read(args))
+        ids = sorted(key for key in known if find_image(args.images or "", COCO_IMAGE.format(key)))
+        return sorted(random.Random(args.seed).sample(ids, min(args.count, len(ids))))
+
+    truth = chair_truth(args.data, chair_rules(args.data), choose)
+    return [Question(int(key), COCO_IMAGE.format(key), args.prompt, present, 512) for key, present in truth.items()]
 
 
 def chair_answers(questions: list[Question], answers: list[str]) -> dict[str, str]:
@@ -539,7 +578,7 @@ def chair_tally_objects(named: list[str], present: list[str]) -> dict:
 
 
 def chair_tally(args: argparse.Namespace, questions: list[Question], answers: list[str]) -> Iterable[dict]:
-    mentions = chair_rules(args.data / "synonyms.txt")
+    mentions = chair_rules(args.data)
     return [chair_tally_objects(mentions(text), question.truth) for question, text in zip(questions, answers)]
 
 
@@ -559,25 +598,11 @@ def chair_flags(parser: argparse.ArgumentParser) -> None:
 # ---- The run ----
 
 BENCHMARKS = {
-    "pope": Benchmark(
-        pope_questions,
-        pope_read,
-        llava_answers,
-        pope_tally,
-        pope_metrics,
-        lambda parser: parser.add_argument("--source", help="coco, aokvqa or gqa, where --data has several"),
-    ),
-    "amber": Benchmark(
-        amber_questions,
-        lambda args: read_answers(args.answers, ("id", "question_id"), ("full_response", "response", "text")),
-        amber_answers,
-        amber_tally,
-        amber_metrics,
-        lambda parser: parser.add_argument("--task", choices=["all", "generative", "discriminative"], default="all"),
-    ),
+    "pope": Benchmark(pope_questions, pope_read, llava_answers, pope_tally, pope_metrics, pope_flags),
+    "amber": Benchmark(amber_questions, amber_read, amber_answers, amber_tally, amber_metrics, amber_flags),
     "chair": Benchmark(chair_questions, chair_read, chair_answers, chair_tally, chair_metrics, chair_flags),
 }
-EVAL_FILES = ["answers*", "journal-*", "counts.jsonl", "metrics.json"]
+EVAL_FILES = ["answers.*", "journal-*", "counts.jsonl", "metrics.json"]
 
 
 def ask_model(args: argparse.Namespace, questions: list[Question], settings: dict) -> dict[str, str]:
@@ -586,11 +611,38 @@ def ask_model(args: argparse.Namespace, questions: list[Question], settings: dic
         refuse_ids(args.images, {"missing images (--subset goes on without)": [n for n in paths if not paths[n]]})
     asked = [(q, path) for q in questions if (path := paths[q.image])]
     queries = [Query(f"id {q.id}", path, q.prompt, args.max_new_tokens or q.max_new_tokens) for q, path in asked]
-    settings |= choose_model(args) | {"queries": score.fingerprint(queries)}
+    settings |= choose_model(args) | {"queries": score.fingerprint(queries), "first_prompt": queries[0].prompt}
+    settings["token_limits"] = sorted({query.max_new_tokens for query in queries})
     train.claim(args.out, EVAL_FILES, settings, args.overwrite)
     model, encoder, described = load_policy(args, queries)
     train.claim(args.out, EVAL_FILES, settings | described, args.overwrite, vars(args))
     return {str(q.id): text for (q, _), text in zip(asked, answer(model, encoder, queries, args.out, args))}
+
+
+def all_metrics(benchmark: Benchmark, total: Counter) -> dict:
+    """With the answers' length, since shorter answers alone lower most hallucination rates."""
+    return benchmark.metrics(total) | {"answer_words": total["words"] / total["questions"] if total["words"] else None}
+
+
+def report(benchmark: Benchmark, args: argparse.Namespace, questions: list[Question], by_id: dict[str, str]) -> None:
+    asked = [question for question in questions if str(question.id) in by_id]
+    answers = [by_id[str(question.id)] for question in asked]
+    for name, text in benchmark.write(asked, answers).items():
+        score.write_whole(args.out / name, [text])
+    total: Counter = Counter()
+    images: dict[str, dict] = {}
+    for question, text, counts in zip(asked, answers, benchmark.tally(args, asked, answers), strict=True):
+        counts = {key: n + 0 for key, n in counts.items()} | {"questions": 1, "words": len(text.split())}  # True is 1
+        image = images.setdefault(question.image, {"image": question.image, "asked": "", "counts": Counter()})
+        image["asked"] = score.fingerprint(image["asked"], question)  # extras.compare pairs only equal questions
+        image["counts"].update(counts)
+        total.update(counts)
+    metrics = all_metrics(benchmark, total) | {"questions": len(asked), "subset": len(asked) < len(questions)}
+    score.write_whole(args.out / "counts.jsonl", [json_lines(images.values())])
+    score.write_whole(args.out / "metrics.json", [json.dumps(metrics, indent=2) + "\n"])
+    for key, value in json.loads(json.dumps(metrics), parse_float=lambda text: round(float(text), 2)).items():
+        say(f"{key:24} {'  '.join(f'{k} {v}' for k, v in value.items()) if isinstance(value, dict) else value}")
+    say(f"wrote {args.out / 'metrics.json'}")
 
 
 def main(argv: list[str] | None = None, benchmarks: dict[str, Benchmark] = BENCHMARKS, about: Any = __doc__) -> None:
@@ -604,43 +656,28 @@ def main(argv: list[str] | None = None, benchmarks: dict[str, Benchmark] = BENCH
         command.add_argument("--subset", action="store_true", help="score only what has an answer, or an image")
         benchmark.flags(command)
     args = parser.parse_args(argv)
-    if (args.model or args.adapter) if args.answers else not args.images:
-        parser.error("give either --answers, or --images with --model or --adapter")
-    if args.answers and args.out.resolve() in args.answers.resolve().parents and (args.out / "settings.json").exists():
-        parser.error("--answers is a result in --out; choose another --out")
+    if args.answers and (args.model or args.adapter):
+        parser.error("give either a file to score, or --model or --adapter")
+    if args.answers and args.answers.resolve() in args.out.resolve().glob("answers.*"):
+        parser.error("the answers that go into --out would replace --answers; choose another --out")
 
     benchmark = benchmarks[args.benchmark]
     questions = benchmark.questions(args)
     refuse_ids(args.data, {"duplicate ids": [key for key, n in Counter(q.id for q in questions).items() if n > 1]})
+    by_id = join(questions, benchmark.read(args), args.answers, args.subset) if args.answers else {}
+    score.start_ranks()
+    if not (args.answers or (images := benchmark.images(args))):
+        parser.error("give either --answers, or --images with --model or --adapter")
+    if not questions:
+        raise InputError(f"{args.data} has no questions about {args.answers or images}")
     settings = {"benchmark": args.benchmark, "questions": score.fingerprint(questions)}
     if args.answers:
-        by_id = join(questions, benchmark.read(args), args)
-        score.start_ranks()
-        settings["given"] = score.fingerprint(by_id)
-        train.claim(args.out, EVAL_FILES, settings, args.overwrite, vars(args))
-    if not questions:
-        raise InputError(f"{args.data} has no questions about {args.answers or args.images}")
-    if not args.answers:
+        train.claim(args.out, EVAL_FILES, settings | {"given": score.fingerprint(by_id)}, args.overwrite, vars(args))
+    else:
+        args.images = os.path.abspath(images)
         by_id = ask_model(args, questions, settings)
-    if score.rank_and_world()[0] > 0:
-        return
-
-    asked = [question for question in questions if str(question.id) in by_id]
-    answers = [by_id[str(question.id)] for question in asked]
-    for name, text in benchmark.write(asked, answers).items():
-        score.write_whole(args.out / name, [text])
-    by_image: dict[str, Counter] = defaultdict(Counter)
-    total: Counter = Counter()
-    for question, text, counts in zip(asked, answers, benchmark.tally(args, asked, answers), strict=True):
-        for counter in by_image[question.image], total:
-            counter.update({key: n + 0 for key, n in counts.items()} | {"questions": 1, "words": len(text.split())})
-    metrics = benchmark.metrics(total) | {"answer_words": total["words"] / len(asked), "questions": len(asked)}
-    metrics["subset"] = len(asked) < len(questions)
-    score.write_whole(args.out / "counts.jsonl", [json_lines({"image": i, "counts": c} for i, c in by_image.items())])
-    score.write_whole(args.out / "metrics.json", [json.dumps(metrics, indent=2) + "\n"])
-    for key, value in json.loads(json.dumps(metrics), parse_float=lambda text: round(float(text), 2)).items():
-        say(f"{key:14}{'  '.join(f'{k} {v}' for k, v in value.items()) if isinstance(value, dict) else value}")
-    say(f"wrote {args.out / 'metrics.json'}")
+    if score.rank_and_world()[0] == 0:
+        report(benchmark, args, questions, by_id)
 
 
 if __name__ == "__main__":
