@@ -384,13 +384,24 @@ def nltk_tools() -> tuple[Callable, Callable, Callable]:
         import nltk
 
         tag, lemmatize = nltk.PerceptronTagger().tag, cache(nltk.WordNetLemmatizer().lemmatize)
-        lemmatize(nltk.word_tokenize("dogs")[0])  # their data is loaded at the first call
+        lemmatize(nltk.sent_tokenize("dogs")[0])  # their data is loaded at the first call
     except (ImportError, LookupError) as error:
         raise InputError(
             "this score needs NLTK and its data (amber --task discriminative does not): pip install nltk && python -m "
             "nltk.downloader punkt punkt_tab averaged_perceptron_tagger averaged_perceptron_tagger_eng wordnet"
         ) from error
-    return nltk.word_tokenize, tag, lemmatize
+    # Published scores come from NLTK 3.8.1. Later ones find other nouns, since they also split after an opening ', at
+    # dashes and before an 's that ends a line, and end sentences at curly quotes. Take those rules back.
+    words, curly, hidden = nltk.NLTKWordTokenizer(), "‘’“”«»", "\ue000\ue001\ue002\ue003\ue004\ue005"
+    words.STARTING_QUOTES = [*words.STARTING_QUOTES[:4], (re.compile(r"(?i)'([^\Wmtsdn])\b"), r"' \1")]
+    words.PUNCTUATION = [rule for rule in words.PUNCTUATION if not rule[0].search("\N{EM DASH}")]
+    words.ENDING_QUOTES = [rule for rule in words.ENDING_QUOTES if not rule[0].search("\n")]
+
+    def tokenize(text: str) -> list[str]:
+        sentences = nltk.sent_tokenize(text.translate(str.maketrans(curly, hidden)))
+        return [word for part in sentences for word in words.tokenize(part.translate(str.maketrans(hidden, curly)))]
+
+    return tokenize, tag, lemmatize
 
 
 def amber_words(data: Path) -> tuple[dict[str, list[str]], set[str]]:

@@ -262,6 +262,12 @@ def test_amber_by_hand(amber, tmp_path):
         evaluate("amber", tmp_path / "task", data=amber, answers=answers, task="generative")
 
 
+def test_any_nltk_splits_words_as_3_8_1_did():
+    need_nltk()
+    tokens = evaluation.nltk_tools()[0]("A 'dog' sign\N{EM DASH}the man's\nhat, an 'x', the cat's “toy.” It is.")
+    assert " ".join(tokens) == "A 'dog ' sign\N{EM DASH}the man's hat , an ' x ' , the cat 's “ toy. ” It is ."
+
+
 def test_amber_without_nltk_stops_before_the_model(amber, pairs, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "nltk", None)
     monkeypatch.setattr(evaluation, "nltk_tools", evaluation.nltk_tools.__wrapped__)
