@@ -103,7 +103,9 @@ def collate(turns: list[Turn], max_shared: float = math.inf) -> Batch:
         rows.setdefault((turn.image, *turn.prompt[: turn.image_start]) if shared else s, []).append(s)
     # A response's last token predicts nothing, so it is no input.
     trees = [share_prefixes([(*turns[s].prompt, *turns[s].response[:-1]) for s in row]) for row in rows.values()]
-    ids, depth, end = (pad_sequence([torch.tensor(tree[i]) for tree in trees], batch_first=True) for i in range(3))
+    ids, depth, end = (stack_padded([torch.tensor([tree[i]]) for tree in trees]) for i in range(3))
+    if shared:  # few distinct lengths, because a GPU plans its attention kernel anew for each
+        ids, depth, end = (F.pad(x, (0, -x.shape[1] % 16)) for x in (ids, depth, end))
 
     scored: dict[tuple[int, int], int] = {}  # (source, target) -> index; responses that agree share an entry
     last, members = {}, {}
@@ -178,7 +180,7 @@ def can_share_rows(model: Any, turn: Turn, words: list[int]) -> bool:
 
     def own_forward(batch: Batch) -> float:
         inputs = model_inputs(model, batch._replace(shared=False))
-        if batch.shared:  # hide a token of the second branch, so that attention takes the kernel for masks here too
+        if batch.shared:  # hide the last token, so that attention takes the kernel for masks here too
             inputs["attention_mask"] = F.pad(inputs["attention_mask"][:, :-1], (0, 1))
         logits = model(**inputs, use_cache=False, logits_to_keep=batch.source.to(model.device)).logits[0]  # (E, V)
         logp = -F.cross_entropy(logits.float(), batch.target.to(model.device), reduction="none")
@@ -320,6 +322,12 @@ def check_model(model: Any, encoder: Encoder, items: Iterable[Any]) -> Encoder:
     return encoder
 
 
+def compile_layers(model: Any) -> None:
+    """Fuse the norms, rotations and gates between the matrix products. All layers share one compiled graph."""
+    for layer in model.get_decoder().layers:
+        layer.compile(dynamic=True)
+
+
 def describe_model(model: Any, encoder: Encoder) -> dict[str, str]:
     """What decides a log-prob, beside the tokens and the image file. Weights are hashed, since names can lie."""
 
@@ -448,7 +456,7 @@ def pair_digest(described: dict, chosen: Turn, rejected: Turn) -> str:
 
 # Keys that give another layout away, and its name in extras.convert. The first match wins.
 LAYOUTS = {"rejected_conversations": "povid", "output_1": "llava-rlhf", "rejected_response": "ms-swift"}
-LAYOUTS |= {"completions image": "bpo", "completions": "vlfeedback", "img_path": "mdpo", "reject": "ha-dpo"}
+LAYOUTS |= {"completions img_path": "vlfeedback", "completions": "bpo", "img_path": "mdpo", "reject": "ha-dpo"}
 LAYOUTS |= {"conversations": "llama-factory", "question": "rlaif-v", "text": "rlhf-v", "images prompt": "trl"}
 
 
@@ -488,15 +496,17 @@ def read_pair(where: str, row: dict, images: str) -> Pair:
     """Check all that can be checked without a model."""
     try:
         if missing := [key for key in Pair._fields[1:] if row.get(key) is None]:
-            layout = next((name for keys, name in LAYOUTS.items() if set(keys.split()) <= row.keys()), None)
-            hint = f"; convert the file: python -m extras.convert {layout} --data FILE --out pairs.jsonl"
-            raise InputError(f"missing field '{missing[0]}' among {str(list(row))[:200]}{hint if layout else ''}")
+            layout = next((name for keys, name in LAYOUTS.items() if set(keys.split()) <= row.keys()), "FORMAT")
+            hint = f"if it is a download, convert it: python -m extras.convert {layout} --data FILE --out pairs.jsonl"
+            raise InputError(f"missing field '{missing[0]}' among {str(list(row))[:200]}; {hint}")
         for key in "image", "chosen", "rejected":
             if not isinstance(row[key], str):
                 raise InputError(f"'{key}' must be one string; python -m extras.convert reads other layouts")
             if not row[key].strip():
                 raise InputError(f"'{key}' is empty")
         texts = [part.get("text", "") for message in chat_messages(row["prompt"]) for part in message["content"]]
+        if texts[-1].rstrip().endswith("ASSISTANT:"):  # a second template would nest two conversations
+            raise InputError("'prompt' is already in a chat template; python -m extras.convert trl takes that off")
         "".join([*texts, row["chosen"], row["rejected"]]).encode()  # half an emoji would crash the tokenizer
         if not os.path.isfile(image := os.path.join(images, row["image"])):
             raise InputError(f"missing image {image}; is --images right?")
@@ -810,6 +820,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default="scored.jsonl", help="default: %(default)s")
     parser.add_argument("--clip", default="ViT-L-14-336-quickgelu", help="an open_clip model (%(default)s)")
     parser.add_argument("--clip-pretrained", default="openai", help="its weights: a tag or a file (%(default)s)")
+    parser.add_argument("--compile", action="store_true", help="torch.compile the language model's layers")
     parser.add_argument("--skip-bad-rows", action="store_true", help="go on without them, and list them in a file")
     args = parser.parse_args(argv)
     args.images = args.images or os.path.dirname(os.path.abspath(args.data))
@@ -844,6 +855,8 @@ def main(argv: list[str] | None = None) -> None:
         check_same_run(args.out, finished, scoring)
         return say(summarize([row for _, row in read_records(args.out)]) + f"\n{args.out} was finished already")
     encoder = check_model(model, encoder, pairs)
+    if args.compile:
+        compile_layers(model)
     work = Path(f"{args.out}.unfinished-{fingerprint(scoring)}")  # not the data: work outlives the mending of a row
     prepare = partial(prepare_pairs, encoder, transform, tokenizer, scoring)
     results = work_through(pairs, prepare, partial(score_pairs, model, clip), work, args)

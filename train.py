@@ -444,11 +444,11 @@ def set_up(args: argparse.Namespace) -> tuple[Any, list[Example], partial]:
 
 
 def tune_layers(model: Any, checkpoint_activations: bool, compiled: bool) -> None:
-    for layer in model.get_decoder().layers:
-        if checkpoint_activations:  # transformers' own switch does nothing in eval mode
+    if checkpoint_activations:  # transformers' own switch does nothing in eval mode
+        for layer in model.get_decoder().layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        if compiled:
-            layer.compile(dynamic=True)
+    if compiled:
+        score.compile_layers(model)
 
 
 def fit(args: argparse.Namespace, model: Any, examples: list, prepare: Callable, copies: Iterable[str] = ()) -> None:
