@@ -1,9 +1,15 @@
 """TRL's DPOTrainer with PEFT, set up to compute what train.py computes with --plain-dpo."""
 
+import itertools
+import time
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import score
+import train
 
 
 def make_trainer(
@@ -39,3 +45,49 @@ def make_trainer(
         processing_class=processor,
         peft_config=LoraConfig(**{key: lora[key] for key in ("r", "lora_alpha", "lora_dropout", "target_modules")}),
     )
+
+
+def trl_train(job: Namespace, model: Any, encoder: score.Encoder, pairs: list[score.Pair]) -> dict:
+    """The run that `our_train` makes: the same first weights, the same pairs in each step, the same schedule."""
+    from transformers import TrainerCallback
+
+    default = train.train_flags(None).get_default
+    torch.manual_seed(default("seed"))
+    lora, start = train.inject_lora(model, default("lora_rank"), default("lora_alpha")), train.adapter_weights(model)
+    for name, module in list(model.named_modules()):
+        if isinstance(module, train.LoRA):
+            model.set_submodule(name, module.base)
+    steps = train.plan_steps(pairs, job.batch_size, epochs=1, seed=default("seed"))
+    trainer = make_trainer(
+        model,
+        encoder,
+        sum(steps, []),
+        lora,
+        Path(job.out),
+        train_sampling_strategy="sequential",
+        per_device_train_batch_size=job.micro_batch_size,
+        gradient_accumulation_steps=job.batch_size // job.micro_batch_size,
+        activation_checkpointing=job.checkpoint_activations,
+        dataloader_num_workers=job.workers,
+        bf16=job.dtype == "bfloat16",
+        beta=default("beta"),
+        learning_rate=job.lr,
+        lr_scheduler_type="cosine",
+        num_train_epochs=1,
+        logging_steps=1,
+    )
+    for name, weight in trainer.model.named_parameters():
+        if weight.requires_grad:
+            weight.data.copy_(start.pop(name.replace(".default", "")))
+    ends, losses = [], []
+
+    class Clock(TrainerCallback):
+        def on_log(self, *_: Any, logs: dict, **__: Any) -> None:  # reading the loss has waited for the device
+            if "loss" in logs:
+                ends.append(time.time())
+                losses.append(float(logs["loss"]))
+
+    trainer.add_callback(Clock())
+    trainer.train()
+    seconds = [(end - begin) / job.batch_size for begin, end in itertools.pairwise(ends)]
+    return {"seconds": seconds, "timed": ends[-1] - ends[0], "check": losses}
