@@ -571,6 +571,8 @@ def chair_questions(args: argparse.Namespace) -> list[Question]:
         if args.answers:
             return sorted(row[1] for row in chair_read(args))
         ids = sorted(key for key in known if find_image(args.images or "", COCO_IMAGE.format(key)))
+        if 0 < len(ids) < args.count:
+            say(f"note: only {len(ids)} photos in --images have annotations, so the score is not over {args.count}")
         return sorted(random.Random(args.seed).sample(ids, min(args.count, len(ids))))
 
     truth = chair_truth(args.data, chair_rules(args.data), choose)
@@ -613,7 +615,7 @@ BENCHMARKS = {
     "amber": Benchmark(amber_questions, amber_read, amber_answers, amber_tally, amber_metrics, amber_flags),
     "chair": Benchmark(chair_questions, chair_read, chair_answers, chair_tally, chair_metrics, chair_flags),
 }
-EVAL_FILES = ["answers.*", "journal-*", "counts.jsonl", "metrics.json"]
+EVAL_FILES = ["answers.*", "journal-*", "counts.jsonl", "metrics.json", "settings.json"]
 
 
 def ask_model(args: argparse.Namespace, questions: list[Question], settings: dict) -> dict[str, str]:

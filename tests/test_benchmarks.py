@@ -307,6 +307,13 @@ def test_seed_passes_over_videos_and_an_id_that_the_download_repeats(pairs, tmp_
     assert metrics["accuracy"] == pytest.approx(expected["accuracy"])
 
 
+def test_mmstar_reads_a_table_as_people_save_it(pairs, tmp_path):
+    _, expected = write_mmstar(tmp_path / "data", pairs)
+    (tmp_path / "given.TSV").write_text("Index \tPrediction\r\n0\tB\r\n \r\n1\tA\r\n2\t\r\n", "utf-8-sig")
+    metrics = evaluate("mmstar", tmp_path / "out", data=tmp_path / "data", answers=tmp_path / "given.TSV")
+    assert metrics["category"] == expected["category"]
+
+
 def test_mmstar_reads_a_spreadsheet(pairs, tmp_path):
     book = pytest.importorskip("openpyxl", reason="needs openpyxl").Workbook()
     rows, expected = write_mmstar(tmp_path / "data", pairs)

@@ -10,6 +10,7 @@ from helpers import read_rows, write_rows
 from test_benchmarks import evaluate, official, place, shuffled
 from test_eval import forbid_models, read, write
 
+from extras import compare
 from extras.benchmarks import judge, llava_bench, mmhal
 from score import InputError
 
@@ -107,7 +108,7 @@ def test_llava_bench_equals_the_official_summary(run, shared, tmp_path):
     metrics = evaluate("llava-bench", tmp_path / "out", data=data, replies=shuffled(data.parent / name, tmp_path))
     for group, expected in official(data.parent, "llava_bench", name).items():
         ours = metrics if group == "all" else metrics[group.removeprefix("llava_bench_")]
-        assert [round(ours[key], 1) for key in ("score", "reference", "model")] == expected
+        assert [ours[key] for key in ("score", "reference", "model")] == expected
 
 
 def test_llava_bench_sends_the_official_request(shared, server, tmp_path):
@@ -139,7 +140,10 @@ def test_from_photos_to_a_score(name, lay_out, files, expected, models, pairs, s
     data, out = lay_out(tmp_path / "data", pairs), tmp_path / "out"
     flags = {"data": data, "model": models("llava15"), "max_new_tokens": 5}
     assert (evaluate(name, out, **flags)["unjudged"], server.requests) == (3, [])
+    with pytest.raises(InputError, match="not been judged"):
+        compare.compare([out])
     metrics = evaluate(name, out, **flags | server.flags)
+    assert compare.compare([out], resamples=20)["runs"][str(out)]["score"]["low"] == expected
     assert (metrics["score"], metrics["judge"], len(server.requests)) == (expected, "referee", 3)
     assert evaluate(name, tmp_path / "again", data=data, answers=out / files[0], replies=out / files[1]) == metrics
 

@@ -243,6 +243,9 @@ def test_results_and_the_users_answers_are_never_replaced_silently(pope, pope_an
     with pytest.raises(SystemExit):
         evaluate("pope", tmp_path, data=pope, answers=tmp_path / "answers.jsonl", overwrite=True)
     assert read_rows(first) == pope_answers
+    run = write(tmp_path / "run/settings.json", {"lr": 1}).parent
+    with pytest.raises(InputError, match="holds another run"):
+        evaluate("pope", run, data=pope, answers=first)
 
 
 # ---- Worked by hand ----

@@ -90,7 +90,8 @@ def metrics(total: Counter) -> dict:
     def summary(group: str) -> dict:
         means = np.array([total[f"{group} reference"], total[f"{group} model"]]) / total[f"{group} replies"]
         reference, model = means.round(3).tolist()  # as the official summary rounds them, before it divides
-        return {"score": percent(model, reference), "reference": 10 * reference, "model": 10 * model}
+        scores = {"score": percent(model, reference), "reference": 10 * reference, "model": 10 * model}
+        return {name: round(value, 1) for name, value in scores.items()}
 
     return summary("all") | {category: summary(category) for category in counts.names(total, "category")}
 

@@ -36,20 +36,20 @@ def read_sheet(path: Path) -> list[list[str]]:
 
 def read_table(path: Path) -> Iterator[tuple[str, dict]]:
     """The download is a TSV and official results are spreadsheets; JSON Lines with the same keys serve too."""
-    if path.suffix not in (".tsv", ".xlsx"):
+    if (suffix := path.suffix.lower()) not in (".tsv", ".xlsx"):
         yield from score.read_records(path)
         return
     csv.field_size_limit(2**31 - 1)  # a cell holds a whole image
     try:
         with open(path, encoding="utf-8-sig", newline="") as file:
-            table = list(csv.reader(file, "excel-tab", strict=True)) if path.suffix == ".tsv" else read_sheet(path)
+            table = list(csv.reader(file, "excel-tab", strict=True)) if suffix == ".tsv" else read_sheet(path)
     except (UnicodeError, csv.Error, zipfile.BadZipFile) as error:
         raise InputError(f"{path}: expected a spreadsheet or tab-separated UTF-8 text: {error}") from error
     for i, cells in enumerate(table[1:], start=2):
-        if any(cells):
+        if any(map(str.strip, cells)):
             if len(cells) != len(table[0]):
                 raise InputError(f"{path}, row {i}: {len(cells)} cells under a first row of {len(table[0])}")
-            yield f"{path}, row {i}", dict(zip(table[0], cells))
+            yield f"{path}, row {i}", {name.strip().lower(): cell for name, cell in zip(table[0], cells)}
 
 
 def rows(args: Namespace) -> Iterator[tuple[str, dict]]:
