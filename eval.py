@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import score
 import train
@@ -85,8 +86,10 @@ def generate(model: Any, turns: list[score.Turn], limits: list[int], stops: set[
         ids, mask = token.new_zeros(rows, width), visible.new_ones(rows, 1, width, visible.shape[1])
         positions = position.new_zeros(*position.shape[:-1], rows, width)
         ids[row, slot], mask[row, 0, slot], positions[..., row, slot] = token, visible, position
-        step = model.base_model(input_ids=ids, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True)
-        hidden = step.last_hidden_state[row, slot]
+        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
+        # Not cuDNN's attention: it plans anew for every length, which takes longer than three steps.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            hidden = model.base_model(**inputs, cache=cache, use_cache=True).last_hidden_state[row, slot]
 
 
 def generate_alone(model: Any, turn: score.Turn, limit: int, stops: set[int], temperature: float) -> list:

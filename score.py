@@ -258,9 +258,9 @@ def load_model(args: argparse.Namespace, device: torch.device) -> tuple[Any, Enc
 
     try:
         processor = AutoProcessor.from_pretrained(args.model, trust_remote_code=False)
-        model, report = AutoModelForImageTextToText.from_pretrained(
-            args.model, dtype=getattr(torch, args.dtype), trust_remote_code=False, output_loading_info=True
-        )
+        # Left alone, transformers fetches kernels from the hub and runs them, picking those for inference.
+        options = {"trust_remote_code": False, "use_kernels": False, "output_loading_info": True}
+        model, report = AutoModelForImageTextToText.from_pretrained(args.model, dtype=args.dtype, **options)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot load --model {args.model}: {error}") from error
     if report["missing_keys"]:

@@ -42,9 +42,9 @@ def shard(model: Any) -> train.Policy:
     return policy
 
 
-def local_shards(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def local_shards(tensors: dict[str, Any]) -> dict[str, torch.Tensor]:
     """This rank's part of each tensor, in the same memory."""
-    return {name: x.detach().to_local() if isinstance(x, DTensor) else x for name, x in tensors.items()}
+    return {name: x.to_local().detach() if isinstance(x, DTensor) else x for name, x in tensors.items()}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -76,7 +76,7 @@ def main(argv: list[str] | None = None) -> None:
         if step % args.save_every == 0:
             train.save_checkpoint(args.out, step, files)
 
-    whole = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+    whole: dict = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
     if rank == 0:
         reference.to("meta", torch.float32)  # an unsharded shell, which saves as a float32 model
         save_model(reference, prepare.args[0].processor, args.out, {name: x.float() for name, x in whole.items()})

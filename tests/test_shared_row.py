@@ -158,6 +158,10 @@ def test_tokens_are_the_prompt_the_response_and_one_end_of_turn(family, models, 
     assert encoder.lead == (" " if family in ("llava15", "llava_next", "smolvlm", SMOLVLM) else "")
 
 
+def test_no_kernels_are_fetched_from_the_hub(models):
+    assert not load(models("llava15"))[0].use_kernels
+
+
 def test_llava15_gets_its_own_recipe(models, pairs):
     _, encoder = load(models("llava15"))
     wide = read_pairs(pairs)[3]

@@ -136,7 +136,7 @@ def run_row(row: str, base: dict, args: argparse.Namespace, runs: dict, rate: fl
         return [job | {"checkpoint_activations": again, "micro_batch_size": size} for again, size in choices]
 
     def scored(data: str) -> tuple[dict, str]:
-        (job,) = jobs("our_score", data, sizes=args.micro_batch_sizes[-1:] if torch.cuda.is_available() else [1])
+        (job,) = jobs("our_score", data, sizes=[8 if torch.cuda.is_available() else 1])
         measure(job, runs)
         return job, str(folder / f"{score.fingerprint(job)}-0")
 
@@ -149,7 +149,7 @@ def run_row(row: str, base: dict, args: argparse.Namespace, runs: dict, rate: fl
         theirs, ours = best(jobs("plain_logprobs", data, sizes=sizes), runs), [best(jobs("our_logprobs", data), runs)]
         flops = least_flops(base["model"], scored(data)[1])[0]
     else:
-        scoring, data = scored("train.jsonl")
+        data = scored("train.jsonl")[1]
         theirs = best(jobs("trl_train", data, recompute=(row.endswith("memory"),)), runs)
         memory = summarize(theirs, measure(theirs, runs))["peak_mb"] if row.endswith("memory") else float("inf")
         fits = any(r["peak_mb"] <= memory for job in jobs("our_train", data) for r in measure(job, runs))
@@ -205,7 +205,9 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("TRL needs each of --micro-batch-sizes to divide --batch-size")
     dtype, pairs = getattr(torch, args.dtype), args.batch_size * (args.steps + 1)
 
-    rate, runs, results = matmul_rate(dtype), {}, {}  # type: ignore[var-annotated]
+    rate = matmul_rate(dtype)
+    runs: dict[str, list[dict]] = {}
+    results: dict[str, dict] = {}
     machine = torch.cuda.get_device_name() if gpu else f"{platform.machine()}, {torch.get_num_threads()} threads"
     versions = {name: version(name) for name in ("torch", "transformers", "trl", "peft")}
     about = {"machine": machine, "matmul_gflops": rate / 1e9, "versions": versions, "settings": vars(args)}
@@ -214,7 +216,7 @@ def main(argv: list[str] | None = None) -> None:
         model, clip = inputs.write_models(folder, args.shape, vocabulary, dtype)
         inputs.write_photos(folder, 2 * pairs)
         inputs.write_pairs(folder / "train.jsonl", pairs, 2, args.lengths)
-        inputs.write_pairs(folder / "score.jsonl", 2 * pairs if gpu else pairs, 2, args.lengths)
+        inputs.write_pairs(folder / "score.jsonl", 2 * pairs, 2, args.lengths)
         inputs.write_pairs(folder / "score-shared.jsonl", max(1, pairs // 3), 4, args.lengths)
         inputs.write_pope(folder / "pope", max(1, pairs // 4))
         base = {"model": args.model or model, "clip": clip, "images": temporary, "workers": 4 * gpu, "lr": 2e-6}

@@ -33,7 +33,8 @@ def time_script(main: Any, argv: list[str]) -> dict:
 
     On a GPU the pass runs twice, and the first, which plans and compiles kernels, counts as start-up.
     """
-    result, work_through = {}, score.work_through
+    result: dict = {}
+    work_through = score.work_through
 
     def timed(items: list, prepare: Any, compute: Any, folder: Path, args: Namespace) -> list:
         if torch.cuda.is_available():
