@@ -18,6 +18,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -102,12 +103,13 @@ def generate_alone(model: Any, turn: score.Turn, limit: int, stops: set[int], te
     return ids[0, len(turn.prompt) :].tolist()
 
 
-def encode_queries(encoder: score.Encoder, queries: list[Query]) -> tuple[list[Query], list]:
-    return queries, score.encode_items(encoder, queries)[0]
+def encode_queries(encoder: score.Encoder, queries: list[Query]) -> SimpleNamespace:
+    """Not a tuple: the DataLoader would look inside it, and pin a copy of an image's pixels for each question."""
+    return SimpleNamespace(queries=queries, encoded=score.encode_items(encoder, queries)[0])
 
 
-def answer_batch(model: Any, encoder: score.Encoder, temperature: float, seed: int, prepared: tuple) -> list[dict]:
-    queries, encoded = prepared
+def answer_batch(model: Any, encoder: score.Encoder, temperature: float, seed: int, prepared: Any) -> list[dict]:
+    queries, encoded = prepared.queries, prepared.encoded
     good = [(query, turns[0]) for query, turns in zip(queries, encoded) if not isinstance(turns, InputError)]
     turns = [turn for _, turn in good]
     limits = [min(query.max_new_tokens, encoder.max_length - len(turn.prompt)) for query, turn in good]
@@ -150,6 +152,8 @@ def choose_model(args: argparse.Namespace) -> dict:
     trained = read_json(folder / "settings.json") if (folder / "settings.json").exists() else {}
     if args.adapter:
         trained["model"] = trained.get("model") or read_json(folder / "adapter_config.json")["base_model_name_or_path"]
+    elif trained.get("adapter_hash") and args.dtype == "bfloat16":
+        raise InputError(f"{folder} is merged, and bfloat16 would round its update away; use --dtype float32")
     args.model = args.model or trained.get("model") or score.DEFAULT_MODEL
     args.max_tiles = args.max_tiles or trained.get("max_tiles")
     for key in ["model", "max_tiles"] if args.adapter else []:

@@ -120,9 +120,8 @@ def collate(turns: list[Turn], max_shared: float = math.inf) -> Batch:
     for name in firsts[0].image_inputs.keys() - inputs.keys():  # pass on all that the processor made
         values = [turn.image_inputs[name] for turn in firsts]
         if name.endswith("token_type_ids"):  # one value a token, 0 for text
-            values = [
-                F.pad(x, (t.image_start, ids.shape[1] - t.image_start - x.shape[1])) for x, t in zip(values, firsts)
-            ]
+            starts = [turn.image_start for turn in firsts]
+            values = [F.pad(x, (start, ids.shape[1] - start - x.shape[1])) for x, start in zip(values, starts)]
         inputs[name] = stack_padded(values)
     source, target = torch.tensor(list(scored), dtype=torch.long).view(-1, 2).T.contiguous()
     indices = [torch.tensor(members[s], dtype=torch.long) for s in range(len(turns))]
@@ -154,9 +153,8 @@ def response_logprobs(model: Any, batch: Batch, chunk: int = 512) -> Tensor:
 
     The equations leave the question out; as Section 5.1 does, we condition on the image and the question.
     """
-    source, target, members = (
-        x.to(model.device, non_blocking=True) for x in (batch.source, batch.target, batch.members)
-    )
+    indices = batch.source, batch.target, batch.members
+    source, target, members = (x.to(model.device, non_blocking=True) for x in indices)
     hidden = model.base_model(**model_inputs(model, batch), use_cache=False).last_hidden_state  # (B, T, D)
     hidden = hidden.flatten(0, 1)[source]  # (E, D): the LM head never sees the image or the prompt
 
@@ -277,9 +275,8 @@ def load_model(args: argparse.Namespace, device: torch.device) -> tuple[Any, Enc
     if bare and (model.config.model_type, text.model_type) == ("llava", "llama"):  # LLaVA-1.5, not just its class
         processor.chat_template = LLAVA_TEMPLATE
         # It was tuned on images padded to a square, while llava-hf crops them.
-        processor.image_processor = LlavaImageProcessor.from_dict(
-            processor.image_processor.to_dict() | {"do_pad": True}
-        )
+        padded = processor.image_processor.to_dict() | {"do_pad": True}
+        processor.image_processor = LlavaImageProcessor.from_dict(padded)
     if args.max_tiles:
         cap_tiles(processor, model.config, args.max_tiles)
 
@@ -310,9 +307,7 @@ def check_model(model: Any, encoder: Encoder, items: Iterable[Any]) -> Encoder:
     messages[0]["content"][0]["image"] = image
     own = encoder.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=True, return_dict=True)
     if turn.prompt != [int(t) for t in own["input_ids"][0]]:
-        raise InputError(
-            f"{model.name_or_path} is not supported: its processor merges the image's tokens with the text"
-        )
+        raise InputError(f"{model.name_or_path} is not supported: its processor merges image and text tokens")
     words = sorted(set(encode_response(encoder, "There is a small red bus next to two old houses in the image.")))
     if not can_share_rows(model, turn, words):
         say(f"{model.name_or_path} fails the shared-row check, so it runs one response a row: right, but slower.")
@@ -360,7 +355,7 @@ def load_image(path: str) -> tuple[Image.Image, str]:
         image = ImageOps.exif_transpose(Image.open(io.BytesIO(data), formats=formats))
     except Image.UnidentifiedImageError as error:
         raise InputError(f"cannot read image {path}: it is none of {', '.join(formats)}") from error
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # a damaged file can raise nearly anything in Pillow
         raise InputError(f"cannot read image {path}: {error}") from error
     if image.mode.startswith("I"):  # 16 bits: converting would clip all but the darkest pixels to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
@@ -392,19 +387,19 @@ def chat_messages(prompt: Any) -> list[dict]:
     for role, text in turns:
         parts: list[dict] = [{"type": "text", "text": text}]
         if role == "user" and "<image>" in text:  # the template brings its own white space around an image
-            before, after = ([{"type": "text", "text": t.strip()}] if t.strip() else [] for t in text.split("<image>"))
-            parts = [*before, {"type": "image"}, *after]
+            before, after = (side.strip() for side in text.split("<image>"))
+            before += " " * bool(before and after)  # some templates move the image away, and join the two
+            parts = [{"type": "text", "text": before}, {"type": "image"}, {"type": "text", "text": after}]
+            parts = [part for part in parts if part.get("text") != ""]
         messages.append({"role": role, "content": parts})
     return messages
 
 
 def encode_image(encoder: Encoder, image: Image.Image) -> dict[str, Tensor]:
     """Pixels, and the tokens that stand for them, once for all the prompts about an image."""
-    processor = encoder.processor
+    text = encoder.processor.image_token
     try:
-        return dict(
-            processor(images=[image], text=processor.image_token, add_special_tokens=False, return_tensors="pt")
-        )
+        return dict(encoder.processor(images=[image], text=text, add_special_tokens=False, return_tensors="pt"))
     except ValueError as error:
         raise InputError(f"the model cannot take this {image.width}x{image.height} image: {error}") from error
 
@@ -547,28 +542,16 @@ def positive(text: str) -> int:
 
 def shared_flags(description: str | None, micro_batch_size: int) -> argparse.ArgumentParser:
     """The flags that mean the same in every script."""
-    gpu = torch.cuda.is_available()
+    dtype, workers = ("bfloat16", 4) if torch.cuda.is_available() else ("float32", 0)
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--model", type=lambda m: os.path.abspath(m) if os.path.isdir(m) else m, help="a hub name or a folder")
     add("--images", type=os.path.abspath, help="the folder that image paths start from")
-    add("--max-tiles", type=positive, help="the most tiles an image may become; use 1 on a CPU")
+    add("--max-tiles", type=positive, help="the most tiles an image is cut into; use 1 on a CPU")
     add("--max-length", type=positive, help="the most tokens in image, prompt and response; default: the model's limit")
-    add(
-        "--dtype",
-        choices=["float32", "bfloat16"],
-        default="bfloat16" if gpu else "float32",
-        help="default: %(default)s",
-    )
+    add("--dtype", choices=["float32", "bfloat16"], default=dtype, help="default: %(default)s")
     add("--micro-batch-size", type=positive, default=micro_batch_size, help="images a forward pass (%(default)s)")
-    add(
-        "--workers",
-        type=int,
-        choices=range(65),
-        metavar="N",
-        default=4 * gpu,
-        help="data processes a rank (%(default)s)",
-    )
+    add("--workers", type=int, choices=range(65), metavar="N", default=workers, help="for data, a rank (%(default)s)")
     add("--overwrite", action="store_true", help="replace what another run left at --out")
     return parser
 
@@ -589,14 +572,13 @@ def barrier() -> None:
 
 def start_ranks() -> torch.device:
     """This rank's device. Under torchrun, also join the other ranks."""
-    gpu = torch.cuda.is_available()
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if gpu else torch.device("cpu")
-    if gpu:
+    device, backend = torch.device("cpu"), "gloo"
+    if torch.cuda.is_available():
+        device, backend = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))), "nccl"
         torch.cuda.set_device(device)
     if "RANK" in os.environ and not dist.is_initialized():
-        dist.init_process_group(
-            "nccl" if gpu else "gloo", timeout=timedelta(hours=2), device_id=device if gpu else None
-        )
+        wait = timedelta(hours=2)  # in scoring, ranks meet only at the end
+        dist.init_process_group(backend, timeout=wait, device_id=device if backend == "nccl" else None)
     return device
 
 
@@ -607,9 +589,7 @@ def run(main: Callable[[], object]) -> None:
     except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
     except torch.OutOfMemoryError:
-        sys.exit(
-            "error: out of memory; lower --micro-batch-size or --max-tiles, or train with --checkpoint-activations"
-        )
+        sys.exit("error: out of memory; try --micro-batch-size 1, --max-tiles, or in training --checkpoint-activations")
     if dist.is_initialized():
         dist.destroy_process_group()
 
@@ -617,9 +597,8 @@ def run(main: Callable[[], object]) -> None:
 def check_same_run(out: str | Path, stored: dict | None, settings: dict) -> None:
     if stored is None:
         raise InputError(f"{out} holds results that this command did not write; choose another --out, or --overwrite")
-    if changes := [
-        f"{key} was {stored.get(key)}, is {value}" for key, value in settings.items() if stored.get(key) != value
-    ]:
+    changes = [f"{key} was {stored.get(key)}, is {new}" for key, new in settings.items() if stored.get(key) != new]
+    if changes:
         raise InputError(f"{out} holds another run ({'; '.join(changes)}); choose another --out, or --overwrite")
 
 
@@ -636,10 +615,11 @@ class Apply(Dataset):
             return error  # raised here, it would come back wrapped in a traceback
 
 
-def prefetch(function: Callable, jobs: Iterable, workers: int) -> Iterator[Any]:
+def prefetch(function: Callable, jobs: Iterable, workers: int, start: str | None = None) -> Iterator[Any]:
     """function(job) for each job, in order, prepared by worker processes while the model runs."""
+    options: dict = {"num_workers": workers, "multiprocessing_context": start} if workers else {}
     pin = torch.cuda.is_available()
-    for result in DataLoader(Apply(function), batch_size=None, sampler=jobs, num_workers=workers, pin_memory=pin):
+    for result in DataLoader(Apply(function), batch_size=None, sampler=jobs, pin_memory=pin, **options):
         if isinstance(result, InputError):
             raise result
         yield result
@@ -683,7 +663,8 @@ def work_through(
     prepare(items) runs in a worker; compute(its output) gives their results. One with an "error" is tried again later.
     """
     rank, world = rank_and_world()
-    keys = {id(item): fingerprint(item[1:]) for item in items}  # by content: the first field is only a location
+    # By content, not by the first field, the location: repeats are computed once, and a replaced image again.
+    keys = {id(item): fingerprint(item[1:], os.path.getsize(item.image)) for item in items}
     folder.mkdir(parents=True, exist_ok=True)
     done = {key for key, result in read_journal(folder).items() if "error" not in result}
     rows = group_by_image({keys[id(item)]: item for item in items}.values())
@@ -693,11 +674,8 @@ def work_through(
     progress = tqdm(total=sum(map(len, jobs)), unit="row", disable=rank > 0)
     with progress, open(folder / f"journal-{time.time_ns()}-{rank}.jsonl", "w", encoding="utf-8") as journal:
         for job, prepared in zip(jobs, prefetch(prepare, jobs, args.workers)):
-            print(
-                json.dumps({keys[id(item)]: result for item, result in zip(job, compute(prepared))}),
-                file=journal,
-                flush=True,
-            )
+            finished = {keys[id(item)]: result for item, result in zip(job, compute(prepared))}
+            print(json.dumps(finished), file=journal, flush=True)
             progress.update(len(job))
     barrier()
     fresh, seconds = sum(key not in done for key in keys.values()), time.perf_counter() - start
@@ -814,9 +792,7 @@ def summarize(rows: list[dict]) -> str:
 def main(argv: list[str] | None = None) -> None:
     parser = shared_flags(__doc__, micro_batch_size=8)
     parser.set_defaults(model=DEFAULT_MODEL)
-    parser.add_argument(
-        "--data", required=True, help="pairs: JSON Lines or an array of image, prompt, chosen, rejected"
-    )
+    parser.add_argument("--data", required=True, help="JSON Lines or an array of image, prompt, chosen, rejected")
     parser.add_argument("--out", type=Path, default="scored.jsonl", help="default: %(default)s")
     parser.add_argument("--clip", default="ViT-L-14-336-quickgelu", help="an open_clip model (%(default)s)")
     parser.add_argument("--clip-pretrained", default="openai", help="its weights: a tag or a file (%(default)s)")
@@ -825,6 +801,8 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     args.images = args.images or os.path.dirname(os.path.abspath(args.data))
 
+    if ":" in args.clip and args.clip_pretrained != "openai":
+        parser.error(f"--clip {args.clip} brings its own weights, so leave out --clip-pretrained")
     if args.data.endswith(".parquet"):
         raise InputError(f"{args.data}: convert Parquet first: `python -m extras.convert --help` lists the layouts")
     if args.out.is_dir() or args.out.resolve() == Path(args.data).resolve():
@@ -842,7 +820,7 @@ def main(argv: list[str] | None = None) -> None:
         raise InputError(f"{args.data}: no pairs")
     names = "model", "images", "max_tiles", "max_length", "dtype", "clip", "clip_pretrained"
     scoring, data = {"format": 1} | {name: getattr(args, name) for name in names}, {"data": file_hash(args.data)}
-    finished = None
+    finished, bad_rows = None, Path(f"{args.out}.bad-rows.txt")
     if args.out.exists() and not args.overwrite:
         finished = next((row.get("scoring") for _, row in read_records(args.out)), None)
         check_same_run(args.out, finished, scoring | data)
@@ -853,11 +831,15 @@ def main(argv: list[str] | None = None) -> None:
     scoring |= describe_model(model, encoder)
     if finished:
         check_same_run(args.out, finished, scoring)
+    if finished and not bad_rows.exists():  # rows that were skipped get another try
         return say(summarize([row for _, row in read_records(args.out)]) + f"\n{args.out} was finished already")
     encoder = check_model(model, encoder, pairs)
     if args.compile:
         compile_layers(model)
     work = Path(f"{args.out}.unfinished-{fingerprint(scoring)}")  # not the data: work outlives the mending of a row
+    if args.overwrite and rank_and_world()[0] == 0:
+        shutil.rmtree(work, ignore_errors=True)
+    barrier()
     prepare = partial(prepare_pairs, encoder, transform, tokenizer, scoring)
     results = work_through(pairs, prepare, partial(score_pairs, model, clip), work, args)
     if rank_and_world()[0] > 0:
@@ -866,12 +848,14 @@ def main(argv: list[str] | None = None) -> None:
     faults += [f"{pair.where}: {result['error']}" for pair, result in zip(pairs, results) if "error" in result]
     scored = [row | result | {"scoring": scoring | data} for row, result in zip(rows, results) if "error" not in result]
     if faults:
-        write_whole(f"{args.out}.bad-rows.txt", (fault + "\n" for fault in faults))
-        say(f"{len(faults)} bad row(s) are listed in {args.out}.bad-rows.txt")
+        write_whole(bad_rows, (fault + "\n" for fault in faults))
+        say(f"{len(faults)} bad row(s) are listed in {bad_rows}")
     if not (args.skip_bad_rows and scored):
         refuse_rows(faults, "; the others are kept, so mend these or add --skip-bad-rows, and run again")
     write_whole(args.out, (json.dumps(row) + "\n" for row in scored))
-    shutil.rmtree(work)
+    if not faults:
+        bad_rows.unlink(missing_ok=True)
+        shutil.rmtree(work)
     say(f"{summarize(scored)}\nwrote {args.out}")
 
 

@@ -38,7 +38,8 @@ import score
 from score import InputError, say
 
 ADAPTER = "adapter_model.safetensors"
-RUN_FILES = ["adapter_*", "model*.safetensors*", "config.json", "log.jsonl", "checkpoint-*", "unfinished-*"]
+RUN_FILES = ["adapter_*", "model*.safetensors*", "config.json", "log.jsonl", "checkpoint-*[0-9]", "unfinished-*"]
+SCORERS = "model", "clip", "clip_pretrained", "max_tiles", "max_length"  # gaps compare only if these agree
 
 # ---- LoRA ----
 
@@ -153,14 +154,13 @@ def read_scored(args: argparse.Namespace) -> tuple[list[Example], dict]:
         first = first or (where, scoring, "beta_hat" in row)
         needs = [] if args.plain_dpo else ["beta_hat"] if first[2] or "beta_hat" in row else ["clip_gap", "mllm_gap"]
         numbers = {key: row[key] if type(row.get(key)) in (int, float) else math.nan for key in Example._fields[6:]}
-        scorers = "model", "clip", "clip_pretrained", "max_tiles"
         try:
             pair = score.read_pair(where, row, args.images or scoring.get("images") or os.path.dirname(args.data))
             if needs == ["beta_hat"] and not (first[2] and 0 <= numbers["beta_hat"] < math.inf):
                 raise InputError(f"{where}: 'beta_hat' must be a number of at least 0 on every row, or be on none")
             if bad := [key for key in needs if not math.isfinite(numbers[key])]:
                 raise InputError(f"{where}: not scored: '{bad[0]}' is missing or no number; run score.py first")
-            if "clip_gap" in needs and (odd := [key for key in scorers if scoring.get(key) != first[1].get(key)]):
+            if "clip_gap" in needs and (odd := [key for key in SCORERS if scoring.get(key) != first[1].get(key)]):
                 raise InputError(f"{where}: scored with another {odd[0]} than {first[0]}, so the gaps do not compare")
             examples.append(Example._make([*pair, row.get("digest"), *numbers.values()]))
         except InputError as error:
@@ -202,8 +202,9 @@ def plan_steps(items: list, batch_size: int, epochs: int, seed: int) -> list[lis
 def each_step(steps: list, done: int, prepare: Callable, workers: int) -> Iterator[tuple[int, list, float]]:
     """(step number, its micro-batches, when the last step ended) for the steps after `done`, with a progress bar."""
     start, quiet = time.time(), score.rank_and_world()[0] > 0
-    prepared = tqdm(score.prefetch(prepare, steps[done:], workers), total=len(steps), initial=done, disable=quiet)
-    for step, micro_batches in enumerate(prepared, start=done + 1):
+    # Not forked: forked workers would share the pairs at first, and end up with a copy of them page by page.
+    prepared = score.prefetch(prepare, steps[done:], workers, start="spawn")
+    for step, micro_batches in enumerate(tqdm(prepared, total=len(steps), initial=done, disable=quiet), done + 1):
         yield step, micro_batches, start
         start = time.time()
 
@@ -319,8 +320,10 @@ def log_step(args: argparse.Namespace, step: int, means: dict[str, Tensor], **mo
 def claim(folder: Path, outputs: list[str], settings: dict, overwrite: bool, notes: dict | None = None) -> None:
     """Make sure that what matches `outputs` in the folder came from these settings. With `notes`, record them too."""
     found, record = [path for pattern in outputs for path in folder.glob(pattern)], folder / "settings.json"
-    if found and not overwrite:
-        score.check_same_run(folder, json.loads(record.read_text("utf-8")) if record.exists() else None, settings)
+    stored = json.loads(record.read_text("utf-8")) if record.exists() else None
+    foreign = stored is not None and not stored.keys() >= settings.keys()  # another command's folder
+    if (found or foreign) and not overwrite:
+        score.check_same_run(folder, stored, settings)
     if notes is not None:
         score.barrier()
         if score.rank_and_world()[0] == 0 and (overwrite or not found):
@@ -343,13 +346,18 @@ def make_optimizer(weights: dict[str, Tensor], weight_decay: float = 0.0) -> tup
     return optimizer, state
 
 
+def checkpoints(out: Path) -> dict[int, Path]:
+    """By step. A copy that a user made under another name is not ours to resume from or to delete."""
+    return {int(match[1]): path for path in out.iterdir() if (match := re.fullmatch(r"checkpoint-(\d+)", path.name))}
+
+
 def save_checkpoint(out: Path, step: int, files: dict[str, dict]) -> None:
     """The folder gets its name only when every rank has written its files, and only then does the last one go."""
     for name, tensors in files.items():
         save_weights(tensors, out / "unfinished-checkpoint" / name)
     score.barrier()
     if score.rank_and_world()[0] == 0:
-        older = list(out.glob("checkpoint-*"))
+        older = checkpoints(out).values()
         for path in [*out.glob("adapter_config.json"), out / "settings.json"]:  # so that eval.py can take it
             shutil.copy(path, out / "unfinished-checkpoint")
         (out / "unfinished-checkpoint").rename(out / f"checkpoint-{step}")
@@ -360,7 +368,7 @@ def save_checkpoint(out: Path, step: int, files: dict[str, dict]) -> None:
 
 def resume(out: Path, files: dict[str, dict]) -> int:
     """Fill the tensors from the newest checkpoint, forget what was logged after it, and return its step (or 0)."""
-    step = max((int(folder.name.split("-")[1]) for folder in out.glob("checkpoint-[0-9]*")), default=0)
+    step = max(checkpoints(out), default=0)
     if step:
         say(f"resuming after step {step}")
         for name, tensors in files.items():
@@ -371,7 +379,7 @@ def resume(out: Path, files: dict[str, dict]) -> int:
 
 
 def finish(out: Path) -> None:
-    for folder in out.glob("checkpoint-*"):
+    for folder in checkpoints(out).values():
         shutil.rmtree(folder)
     log = [entry for _, entry in score.read_records(out / "log.jsonl")]
     pairs, seconds = (sum(entry[key] for entry in log) for key in ("pairs", "seconds"))
@@ -460,7 +468,7 @@ def fit(args: argparse.Namespace, model: Any, examples: list, prepare: Callable,
     if rank == 0:
         score.write_whole(args.out / "adapter_config.json", [json.dumps(config, indent=2) + "\n"])
     tune_layers(model, args.checkpoint_activations, args.compile)
-    policy = DDP(Policy(model), init_sync=False, broadcast_buffers=False) if world > 1 else Policy(model)
+    policy = DDP(Policy(model), init_sync=False) if world > 1 else Policy(model)
     weights = adapter_weights(model)
     optimizer, moments = make_optimizer(weights)
     files = {ADAPTER: weights, "optimizer.safetensors": moments}

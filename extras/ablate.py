@@ -17,6 +17,7 @@ from torch import Tensor
 
 import dadpo
 import score
+import train
 from extras.convert import check_out
 from score import InputError
 
@@ -38,7 +39,7 @@ def columns(records: Records, *keys: str) -> Tensor:
         scoring = row.get("scoring") or {}
         if bad := [key for key in keys if type(row.get(key)) not in (int, float) or not math.isfinite(row[key])]:
             faults.append(f"{where}: not scored: '{bad[0]}' is missing or no number; run score.py first")
-        elif odd := [k for k in ("model", "clip", "clip_pretrained", "max_tiles") if scoring.get(k) != first.get(k)]:
+        elif odd := [k for k in train.SCORERS if scoring.get(k) != first.get(k)]:
             faults.append(f"{where}: scored with another {odd[0]} than {records[0][0]}, so the gaps do not compare")
     score.refuse_rows(faults)
     return torch.tensor([[row[key] for _, row in records] for key in keys], dtype=torch.float64)

@@ -57,8 +57,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.set_defaults(dtype="float32", max_tiles=None, max_length=None, max_new_tokens=None)
     args = parser.parse_args(argv)
     settings = evaluation.choose_model(args)
-    if args.out.resolve() in (args.adapter.resolve(), Path(args.model).resolve()):
-        raise score.InputError("--out must be neither the adapter's folder nor the base model's")
+    if any(Path(path).resolve().is_relative_to(args.out.resolve()) for path in (args.adapter, args.model)):
+        raise score.InputError("--out must hold neither the adapter nor the base model")
     train.claim(args.out, train.RUN_FILES, settings, args.overwrite)
 
     model, encoder = score.load_model(args, torch.device("cpu"))

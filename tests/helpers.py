@@ -78,6 +78,7 @@ def launch(*args, ranks=0, check=True, **flags):
     command = [sys.executable, *torchrun, *command_line(*args, **flags)]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert not check or result.returncode == 0, result.stdout + result.stderr
+    assert "deprecat" not in result.stderr.lower(), result.stderr
     return result
 
 

@@ -25,7 +25,7 @@ from helpers import (
 import dadpo
 import score
 import train
-from extras import merge, projector
+from extras import ask, merge, projector
 
 RECIPE = {"batch_size": 3, "epochs": 2, "lr": 1e-4}
 
@@ -124,5 +124,7 @@ def test_a_merged_model_keeps_an_update_that_bfloat16_would_lose(scored, models,
     merged = shared_logprobs(*load(str(tmp_path / "merged")), read_pairs(pairs)) - base
     assert (merged - shift).norm() < 0.01 * shift.norm()
     assert float(capsys.readouterr().out.split("float16, ")[1].split("%")[0]) > 100
+    with pytest.raises(score.InputError, match="bfloat16 would round"):
+        call(ask.main, model=tmp_path / "merged", dtype="bfloat16", images=pairs.parent / "0.png", prompt="What?")
     with pytest.raises(score.InputError, match="neither"):
         call(merge.main, adapter=tmp_path / "run", out=models("llava15"), overwrite=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import numpy as np
@@ -64,7 +65,6 @@ def test_two_ranks_with_workers_give_the_same_file(scored, pairs, models, clip, 
     result = launch("score.py", ranks=2, **flags)
     torch.testing.assert_close(numbers(out), numbers(scored), atol=1e-3, rtol=0)
     assert result.stdout.count("fusion weights") == 1
-    assert "deprecat" not in result.stderr.lower()
     assert os.listdir(tmp_path) == ["out.jsonl"]
 
 
@@ -152,8 +152,20 @@ def test_an_unreadable_image_does_not_cost_the_run(run, data, scored, capsys):
     assert len(read_rows(run(skip_bad_rows=True, out=data.with_name("some.jsonl")))) == 5
     assert len(data.with_name("some.jsonl.bad-rows.txt").read_text().splitlines()) == 2
     image.write_bytes(whole)
+    assert len(read_rows(run(out=data.with_name("some.jsonl")))) == 7  # no longer finished, now that rows are mended
+    assert not data.with_name("some.jsonl.bad-rows.txt").exists()
+    capsys.readouterr()
     torch.testing.assert_close(numbers(run()), numbers(scored), atol=1e-3, rtol=0)
     assert "5 were done already" in capsys.readouterr().out
+
+
+def test_kept_work_is_not_used_for_a_replaced_image_or_after_overwrite(run, data, capsys):
+    data.with_name("0.png").write_bytes(b"no image")
+    run(skip_bad_rows=True)
+    shutil.copy(data.with_name("2.png"), data.with_name("3.png"))
+    run(skip_bad_rows=True)
+    run(skip_bad_rows=True, overwrite=True)
+    assert re.findall(r"(\d) were done already", capsys.readouterr().out) == ["0", "4", "0"]
 
 
 def test_a_finished_file_is_only_replaced_when_told(run, data, models):

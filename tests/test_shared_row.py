@@ -213,6 +213,9 @@ def test_the_image_marker_places_the_image(models, pairs):
     bare, marked, typed, trailing = (turns[0] for turns in score.encode_items(encoder, variants)[0])
     assert bare.prompt == marked.prompt == typed.prompt
     assert trailing.image_start > bare.image_start
+    _, encoder = load(models("llava_next"))  # its template moves the image to the front
+    ((turn, _),), _ = score.encode_items(encoder, [pair._replace(prompt="Look at <image> and count.")])
+    assert "Look at and count." in encoder.processor.tokenizer.decode(turn.prompt)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES[1:])

@@ -268,6 +268,16 @@ def test_a_finished_run_is_only_replaced_when_told(scored, baseline, tmp_path):
     assert settings["epochs"] == 1 and settings["versions"]["torch"] in torch.__version__
 
 
+def test_what_is_not_ours_in_a_run_folder_is_left_alone(scored, tmp_path):
+    (tmp_path / "checkpoint-2-best").mkdir()
+    (tmp_path / "checkpoint-2.tar").touch()
+    (tmp_path / "settings.json").write_text('{"benchmark": "pope"}')
+    with pytest.raises(InputError, match="another run"):
+        fit(scored, tmp_path)
+    fit(scored, tmp_path, save_every=1, overwrite=True)
+    assert {path.name for path in tmp_path.glob("checkpoint*")} == {"checkpoint-2-best", "checkpoint-2.tar"}
+
+
 def test_bare_train_follows_score_with_the_papers_defaults(pairs, models, clip, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     call(score.main, data=pairs, model=models("smolvlm"), clip=clip, max_tiles=1)
