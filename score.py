@@ -104,7 +104,7 @@ def collate(turns: list[Turn], max_shared: float = math.inf) -> Batch:
     # A response's last token predicts nothing, so it is no input.
     trees = [share_prefixes([(*turns[s].prompt, *turns[s].response[:-1]) for s in row]) for row in rows.values()]
     ids, depth, end = (stack_padded([torch.tensor([tree[i]]) for tree in trees]) for i in range(3))
-    if shared:  # few distinct lengths, because a GPU plans its attention kernel anew for each
+    if shared and torch.cuda.is_available():  # few distinct lengths: a GPU plans its attention anew for each
         ids, depth, end = (F.pad(x, (0, -x.shape[1] % 16)) for x in (ids, depth, end))
 
     scored: dict[tuple[int, int], int] = {}  # (source, target) -> index; responses that agree share an entry
