@@ -142,7 +142,7 @@ def run_row(row: str, base: dict, args: argparse.Namespace, runs: dict, rate: fl
 
     flops = 0.0
     if row == "answer":
-        sizes = [size * 4 for size in args.micro_batch_sizes]
+        sizes = sorted({size * questions for size in args.micro_batch_sizes for questions in (1, 4)})
         theirs, ours = best(jobs("plain_answers", "pope", sizes=sizes), runs), [best(jobs("our_answers", "pope"), runs)]
     elif row.startswith("score"):
         data, sizes = f"{row}.jsonl", [size * 2 for size in args.micro_batch_sizes]  # two responses to a pair
