@@ -9,6 +9,7 @@ Shapes: B rows, T tokens in a row, S sequences, E scored tokens, D hidden width,
 """
 
 import argparse
+import gc
 import hashlib
 import io
 import itertools
@@ -591,6 +592,9 @@ def run(main: Callable[[], object]) -> None:
     except torch.OutOfMemoryError:
         sys.exit("error: out of memory; try --micro-batch-size 1, --max-tiles, or in training --checkpoint-activations")
     if dist.is_initialized():
+        # Python aborts if it exits while one of gloo's threads still holds a tensor of the last exchange.
+        dist.barrier()
+        gc.collect()  # a DDP wrapper would keep those threads alive
         dist.destroy_process_group()
 
 
