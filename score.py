@@ -23,6 +23,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -149,14 +150,25 @@ def model_inputs(model: Any, batch: Batch) -> dict[str, Tensor]:
     return inputs
 
 
-def response_logprobs(model: Any, batch: Batch, chunk: int = 512) -> Tensor:
+@contextmanager
+def last_mlp_from(model: Any, start: int) -> Iterator[None]:
+    """Nothing reads the last layer's output before the token `start`, so its MLP leaves image and prompt out."""
+    mlp = model.get_decoder().layers[-1].mlp
+    cut = mlp.register_forward_pre_hook(lambda _, inputs: inputs[0][:, start:])
+    with cut, mlp.register_forward_hook(lambda _, inputs, output: F.pad(output, (0, 0, start, 0))):
+        yield
+
+
+def response_logprobs(model: Any, batch: Batch, chunk: int = 512, trim: bool = True) -> Tensor:
     """Eqs. 7-8: each response's summed log-prob (S,), in float32, its end-of-turn token included.
 
     The equations leave the question out; as Section 5.1 does, we condition on the image and the question.
     """
     indices = batch.source, batch.target, batch.members
     source, target, members = (x.to(model.device, non_blocking=True) for x in indices)
-    hidden = model.base_model(**model_inputs(model, batch), use_cache=False).last_hidden_state  # (B, T, D)
+    trim = trim and batch.shared and not model.training  # in training mode, transformers may run the layer again
+    with last_mlp_from(model, int((batch.last % batch.end.shape[1]).min())) if trim else nullcontext():
+        hidden = model.base_model(**model_inputs(model, batch), use_cache=False).last_hidden_state  # (B, T, D)
     hidden = hidden.flatten(0, 1)[source]  # (E, D): the LM head never sees the image or the prompt
 
     def head(hidden: Tensor, target: Tensor) -> Tensor:
@@ -190,11 +202,12 @@ def can_share_rows(model: Any, turn: Turn, words: list[int]) -> bool:
     with torch.no_grad():
         try:
             rows = row(probe, after), row(probe, before), row(probe, other)
-            first, second, changed = (response_logprobs(model, batch)[0].item() for batch in rows)
+            first = response_logprobs(model, rows[0], trim=False)[0].item()
+            second, changed = (response_logprobs(model, batch)[0].item() for batch in rows[1:])
             rounding = len(probe) * (1e-4 if model.dtype == torch.float32 else 0.2)
             if max(abs(first - own_forward(rows[0])), abs(second - changed)) < 1e-4 and abs(first - second) < rounding:
                 return True
-        except (RuntimeError, ValueError, TypeError, IndexError) as error:  # the model rejects our mask or positions
+        except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:  # it rejects our row
             if isinstance(error, torch.OutOfMemoryError):
                 raise
         alone = row(probe, max_shared=0)
@@ -320,7 +333,7 @@ def check_model(model: Any, encoder: Encoder, items: Iterable[Any]) -> Encoder:
 
 def compile_layers(model: Any) -> None:
     """Fuse the norms, rotations and gates between the matrix products. All layers share one compiled graph."""
-    for layer in model.get_decoder().layers:
+    for layer in model.get_decoder().layers[:-1]:  # the last one changes with each batch: see last_mlp_from
         layer.compile(dynamic=True)
 
 
@@ -573,6 +586,8 @@ def barrier() -> None:
 
 def start_ranks() -> torch.device:
     """This rank's device. Under torchrun, also join the other ranks."""
+    # Once it has freed a large block, glibc keeps smaller ones for reuse. Page faults would take 15% of a CPU's time.
+    torch.empty(31 << 20, dtype=torch.uint8)
     device, backend = torch.device("cpu"), "gloo"
     if torch.cuda.is_available():
         device, backend = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))), "nccl"

@@ -164,7 +164,7 @@ def test_activation_checkpointing_keeps_fewer_activations(models, pairs):
             shared_logprobs(model, encoder, read_pairs(pairs))
         return sum(sizes)
 
-    assert kept(True) < kept(False) / 4
+    assert kept(True) < 0.55 * kept(False)  # of the two layers, the last keeps its activations
 
 
 def test_dropout_in_the_config_stays_off(models, scored, tmp_path):
