@@ -7,7 +7,7 @@ Tensors in, tensors out, and nothing but torch: copy this file, or any function 
     beta_hat = difficulty_weights(gaps)                 # once, over the whole training set
     loss = dadpo_loss(logp, ref_logp, beta_hat[batch], beta=0.2).mean()
 
-Shapes: N pairs in the data set, B pairs in a batch, K scorers. Chosen always comes first, rejected second.
+Shapes: N pairs in the data set, B pairs in a batch, K scorers, P points in time. Chosen comes first, rejected second.
 """
 
 import torch
@@ -85,3 +85,18 @@ def quartiles(ease: Tensor) -> Tensor:
     The buckets are equal in size, so ties are split by their order.
     """
     return ease.argsort(stable=True).argsort() * 4 // len(ease)
+
+
+def quartile_means(values: Tensor, quartile: Tensor) -> Tensor:
+    """Figure 2, top: a value for each pair (..., N) and the pairs' quartiles (N,) -> (..., 4), hardest first."""
+    members = F.one_hot(quartile, 4).to(values.dtype)  # (N, 4)
+    return values @ members / members.sum(dim=0)
+
+
+def area_under_gap(means: Tensor, steps: Tensor) -> Tensor:
+    """Figure 2, bottom: rewards by quartile (..., P, 4) after `steps` (P,) -> easiest minus hardest, summed over steps.
+
+    Compare runs in log-ratio units, reward / beta. DPO at 0.3 and DA-DPO at 0.2 with every beta_hat at 1.5 are one and
+    the same run, yet in reward units the second has two thirds of the area.
+    """
+    return torch.trapezoid(means[..., 3] - means[..., 0], steps.to(means.dtype))

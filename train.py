@@ -10,6 +10,7 @@ Shapes: N pairs in the data set, B pairs in a micro-batch, R the LoRA rank. Chos
 
 import argparse
 import copy
+import itertools
 import json
 import math
 import os
@@ -39,6 +40,7 @@ from score import InputError, say
 
 ADAPTER = "adapter_model.safetensors"
 RUN_FILES = ["adapter_*", "model*.safetensors*", "config.json", "log.jsonl", "checkpoint-*[0-9]", "unfinished-*"]
+RUN_FILES += ["held-out-*.json"]
 SCORERS = "model", "clip", "clip_pretrained", "max_tiles", "max_length"  # gaps compare only if these agree
 
 # ---- LoRA ----
@@ -186,7 +188,22 @@ def set_beta_hat(examples: list[Example], plain_dpo: bool) -> None:
     say(f"beta_hat: mean {beta_hat.mean():.3f}, from {beta_hat.min():.3f} to {beta_hat.max():.3f}")
 
 
+def hold_out(examples: list[Example], share: float | None) -> tuple[list[Example], list[Example]]:
+    """(pairs to train on, pairs to hold out), split by image. No seed moves the split, so runs compare."""
+    if not share:
+        return examples, []
+    images = list(dict.fromkeys(example.image for example in examples))
+    unseen = set(random.Random(0).sample(images, round(share * len(images))))
+    kept, held = [e for e in examples if e.image not in unseen], [e for e in examples if e.image in unseen]
+    if len(held) < 4 or not kept:
+        raise InputError(f"--hold-out {share} leaves {len(kept)} pairs and holds out {len(held)}; quartiles need 4")
+    score.refuse_rows([f"{e.where}: not scored" for e in held if not math.isfinite(e.clip_gap + e.mllm_gap)])
+    say(f"holding out {len(held)} pairs on {len(unseen)} images")
+    return kept, sorted(held, key=lambda example: example.image)
+
+
 class MicroBatch(NamedTuple):
+    where: list[str]
     batch: score.Batch
     ref_logp: Tensor | None  # (B, 2) as score.py stored them, if they hold for this model and these pairs
     beta_hat: Tensor  # (B,)
@@ -232,7 +249,9 @@ def prepare_step(encoder: score.Encoder, described: dict | None, size: int, step
         ref_logp = torch.tensor([[e.logp_chosen, e.logp_rejected] for e in examples], dtype=torch.float32)
         stored = stored and bool(ref_logp.isfinite().all())
         batch, beta_hat = score.collate(turns, encoder.max_shared), torch.tensor([float(e.beta_hat) for e in examples])
-        micro_batches.append(MicroBatch(batch, ref_logp if stored else None, beta_hat, weight))
+        micro_batches.append(
+            MicroBatch([e.where for e in examples], batch, ref_logp if stored else None, beta_hat, weight)
+        )
     return micro_batches
 
 
@@ -294,6 +313,33 @@ def optimizer_step(optimizer: torch.optim.Optimizer, lr: float, max_grad_norm: f
     optimizer.step()
     optimizer.zero_grad()
     return norm
+
+
+@torch.no_grad()
+def validate(args: argparse.Namespace, step: int, policy: Any, reference: Any, held: list, prepare: Callable) -> None:
+    """Section 3: write the held-out pairs' rewards, and their means by quartile under each proxy of difficulty."""
+    found: dict[str, list] = {}
+    chunks = [held[i : i + args.batch_size] for i in range(0, len(held), args.batch_size)]
+    for micro in itertools.chain.from_iterable(score.prefetch(prepare, chunks, args.workers, start="spawn")):
+        both = policy(micro.batch).view(-1, 2), reference_logprobs(reference, micro)
+        found |= zip(micro.where, torch.stack(both, dim=1).tolist()) if micro.weight else {}
+    parts = [found] * score.rank_and_world()[1]
+    if dist.is_initialized():
+        dist.all_gather_object(parts, found)
+    found = {where: values for part in parts for where, values in part.items()}
+    logp, ref_logp = torch.tensor([found[e.where] for e in held]).unbind(dim=1)  # (N, 2) each
+    chosen, rejected = dadpo.rewards(logp, ref_logp, args.beta).T
+    rewards = {"reward_chosen": chosen, "margin": chosen - rejected}  # the paper does not say which one it plots
+    gaps = torch.tensor([[e.clip_gap, e.mllm_gap] for e in held]).T
+    fused = dadpo.scorer_accuracy(gaps) @ dadpo.gaussian_normalize(gaps)  # ranks pairs as Eq. 11 does
+    entry: dict = {"step": step, "beta": args.beta, "accuracy": (chosen > rejected).float().mean().item()}
+    pairs = {"image": [e.image for e in held], "logp": logp.tolist(), "ref_logp": ref_logp.tolist()}
+    for proxy, ease in {"clip": gaps[0], "vlm": gaps[1], "fused": fused}.items():
+        pairs[proxy] = (quartile := dadpo.quartiles(ease)).tolist()
+        entry[proxy] = {name: dadpo.quartile_means(x, quartile).tolist() for name, x in rewards.items()}
+    if score.rank_and_world()[0] == 0:
+        score.write_whole(args.out / f"held-out-{step}.json", [json.dumps(entry | {"pairs": pairs}) + "\n"])
+    say(f"step {step}  held-out accuracy {entry['accuracy']:.3f}  margin {rewards['margin'].mean():.4g}")
 
 
 def log_step(args: argparse.Namespace, step: int, means: dict[str, Tensor], **more: float) -> None:
@@ -422,12 +468,15 @@ def train_flags(description: str | None, trains: str = "lora") -> argparse.Argum
     add("--checkpoint-activations", action="store_true", help="far less memory, for a second forward pass")
     add("--compile", action="store_true", help="torch.compile the language model's layers")
     add("--save-every", type=score.positive, default=200, help="steps between checkpoints (%(default)s)")
+    add("--hold-out", type=bounded(0, 1), help="the share of images to keep out of training; the paper's is 0.1")
+    add("--eval-every", type=score.positive, default=200, help="steps between passes over those (%(default)s)")
     return parser
 
 
-def set_up(args: argparse.Namespace) -> tuple[Any, list[Example], partial]:
-    """Check data and run folder, and only then load -> (frozen model, pairs, a step's pairs -> micro-batches)."""
+def set_up(args: argparse.Namespace) -> tuple[Any, list[Example], list[Example], partial]:
+    """Check data and run folder, only then load -> (frozen model, pairs, held-out pairs, pairs -> micro-batches)."""
     examples, scoring = read_scored(args)
+    examples, held = hold_out(examples, args.hold_out)
     set_beta_hat(examples, args.plain_dpo)
     args.model = args.model or scoring.get("model") or score.DEFAULT_MODEL
     if args.model == scoring.get("model"):  # another model's tiles and tokens are not this one's
@@ -437,7 +486,7 @@ def set_up(args: argparse.Namespace) -> tuple[Any, list[Example], partial]:
         raise InputError("--out must not be the model's own folder")
     # These may change on a resume: they alter the result by rounding at most.
     free = "out data images overwrite workers micro_batch_size live_reference checkpoint_activations compile save_every"
-    settings = {key: value for key, value in vars(args).items() if key not in free.split()}
+    settings = {key: value for key, value in vars(args).items() if key not in [*free.split(), "eval_every"]}
     settings["data_hash"] = score.file_hash(args.data)
     claim(args.out, RUN_FILES, settings, args.overwrite)
 
@@ -448,18 +497,18 @@ def set_up(args: argparse.Namespace) -> tuple[Any, list[Example], partial]:
     changed = [key for key, value in described.items() if scoring.get(key) != value]
     why = "--live-reference" if args.live_reference else changed and f"scored with other {', '.join(changed)}"
     say(f"reference: live ({why})" if why else "reference: stored, but live for a pair whose text or image has changed")
-    return model, examples, partial(prepare_step, encoder, None if why else described, args.micro_batch_size)
+    return model, examples, held, partial(prepare_step, encoder, None if why else described, args.micro_batch_size)
 
 
 def tune_layers(model: Any, checkpoint_activations: bool, compiled: bool) -> None:
     if checkpoint_activations:  # transformers' own switch does nothing in eval mode
-        for layer in model.get_decoder().layers:
+        for layer in model.get_decoder().layers[:-1]:  # the backward pass needs the last one's at once
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
     if compiled:
         score.compile_layers(model)
 
 
-def fit(args: argparse.Namespace, model: Any, examples: list, prepare: Callable, copies: Iterable[str] = ()) -> None:
+def fit(args: Any, model: Any, examples: list, held: list, prepare: Callable, copies: Iterable[str] = ()) -> None:
     rank, world = score.rank_and_world()
     if (args.out / ADAPTER).exists():
         return say(f"{args.out} was finished already")
@@ -480,6 +529,8 @@ def fit(args: argparse.Namespace, model: Any, examples: list, prepare: Callable,
         lr = args.lr * warmup_cosine(step, len(steps), args.warmup)
         norm = optimizer_step(optimizer, lr, args.max_grad_norm, steps[step - 1])
         log_step(args, step, means, lr=lr, grad_norm=norm, pairs=len(steps[step - 1]), seconds=time.time() - start)
+        if held and (step % args.eval_every == 0 or step == len(steps)):
+            validate(args, step, policy, model, held, prepare)
         if step % args.save_every == 0:
             save_checkpoint(args.out, step, files if rank == 0 else {})
 

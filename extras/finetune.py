@@ -52,7 +52,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = train.train_flags(__doc__, trains="all but the vision tower")
     parser.set_defaults(lr=5e-7, micro_batch_size=1, ranks=world)  # a checkpoint holds each rank's own shards
     args = parser.parse_args(argv)
-    reference, examples, prepare = train.set_up(args)
+    reference, examples, held, prepare = train.set_up(args)
     if (args.out / "config.json").exists():
         return score.say(f"{args.out} was finished already")
     if not dist.is_initialized():  # plain python: FSDP2 still keeps the float32 weights
@@ -73,6 +73,8 @@ def main(argv: list[str] | None = None) -> None:
         train.log_step(
             args, step, means, lr=lr, grad_norm=norm, pairs=len(steps[step - 1]), seconds=time.time() - start
         )
+        if held and (step % args.eval_every == 0 or step == len(steps)):
+            train.validate(args, step, policy, reference, held, prepare)
         if step % args.save_every == 0:
             train.save_checkpoint(args.out, step, files)
 

@@ -24,8 +24,8 @@ def projector_names(model: Any) -> list[str]:
 
 def main(argv: list[str] | None = None) -> None:
     args = train.train_flags(__doc__, trains="lora and projector").parse_args(argv)
-    model, examples, prepare = train.set_up(args)
-    train.fit(args, model, examples, prepare, copies=projector_names(model))
+    model, examples, held, prepare = train.set_up(args)
+    train.fit(args, model, examples, held, prepare, copies=projector_names(model))
 
 
 if __name__ == "__main__":

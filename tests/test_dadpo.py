@@ -85,3 +85,13 @@ def test_the_file_works_alone(tmp_path):
     )
     result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert result.stdout.strip() == "{'dadpo'} 1.5"
+
+
+def test_means_by_quartile_and_the_area_under_their_gap():
+    quartile = dadpo.quartiles(torch.tensor([0.9, -1.0, 0.1, 0.5, 0.2, -2.0, 3.0, 0.6]))
+    assert quartile.tolist() == [3, 0, 1, 2, 1, 0, 3, 2]
+    final = torch.tensor([4.0, 1.0, 2.0, 3.0, 0.0, -1.0, 8.0, 2.0])
+    means = dadpo.quartile_means(torch.stack([0 * final, final / 2, final]), quartile)
+    assert means.tolist() == [[0, 0, 0, 0], [0, 0.5, 1.25, 3], [0, 1, 2.5, 6]]
+    # The gap is 0, 3 and 6 after 0, 10 and 14 steps: a triangle of 15 and a trapezium of 18.
+    assert dadpo.area_under_gap(means, torch.tensor([0, 10, 14])).item() == 33
