@@ -138,6 +138,7 @@ def test_a_text_only_model_answers_as_a_plain_generate_does(llm, study, tmp_path
         ("align", {"objective": "js", "rater_count": 9}, "has 8 raters"),
         ("align", {"objective": "js", "rater_count": 1}, "where the JS loss is 0"),
         ("align", {"objective": "sft", "count": 2}, "leave none to train on"),
+        ("align", {"objective": "js", "images": "val2014"}, "black image only"),
         ("report", {"runs": ROOT / "docs"}, "has no answers to these questions"),
     ],
 )
@@ -240,7 +241,7 @@ def test_batched_cosines_are_those_of_plain_mean_pooling(embedder):
 def write_run(folder, seed, ids=range(100, 112), **settings):
     folder.mkdir()
     rng, options = random.Random(seed), (["2", "3", "0"], ["dog", "cat", "bus"], ["yes", "no"])
-    for condition in "sighted", "instructed":
+    for condition in ["instructed"] if "llm" in settings else ["sighted", "instructed"]:
         rows = [{"question_id": f"vqav2:{key}", "text": rng.choice(options[(key + 1) % 3])} for key in ids]
         write_rows(folder / f"answers-{condition}.jsonl", rows)
     (folder / "settings.json").write_text(json.dumps(settings))
@@ -250,12 +251,16 @@ def write_run(folder, seed, ids=range(100, 112), **settings):
 @pytest.mark.filterwarnings("error:Glyph")
 def test_a_report_from_answer_files_draws_every_figure(study, embedder, tmp_path, capsys):
     runs = [write_run(tmp_path / "$x_^$", 1), write_run(tmp_path / "_b", 2, range(100, 111))]
+    for seed, (objective, raters) in enumerate([("js", ["p3"]), ("sft", ["p3"]), ("js", [])], start=3):
+        trained = {"objective": objective, "raters": raters, "seen": []}
+        runs.append(write_run(tmp_path / f"{objective}{len(raters)}", seed, model="M", alignment=trained))
+    runs += [write_run(tmp_path / f"llm{seed}", seed, llm="L") for seed in (6, 7)]
     report = partial(call, main, "report", "--runs", *runs, **study[1], embedder=embedder, out=tmp_path / "out")
     with pytest.raises(InputError, match="_b has 1 missing sighted answers .*: vqav2:111"):
         report()
     report(subset=True)
     assert [path.stem[-1] for path in sorted((tmp_path / "out").glob("*.png"))] == list("12356")
-    assert "vqav2: 11 questions, 8 raters." in capsys.readouterr().out
+    assert {f"vqav2: 11 questions, {n} raters." for n in (8, 7)} <= set(capsys.readouterr().out.splitlines())
     with pytest.raises(InputError, match="holds another run"):
         report(subset=True, runs=runs[0])
 

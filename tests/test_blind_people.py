@@ -104,7 +104,7 @@ def test_another_encoding_is_named_as_the_cause(check, encoding):
     assert check(None, encoding=encoding) == EXPECTED
 
 
-def test_json_lines_a_workbook_and_our_own_output(check, tmp_path):
+def test_json_lines_a_workbook_and_our_own_output(check, tmp_path, capsys):
     check(CLEAN)
     own = read_rows(check.out / "people.jsonl")
     assert check((check.out / "people.jsonl").read_text(), "again.jsonl", overwrite=True) == EXPECTED
@@ -116,8 +116,9 @@ def test_json_lines_a_workbook_and_our_own_output(check, tmp_path):
     book = openpyxl.Workbook()
     for row in ["Week 1"], [], header, *table:
         book.active.append(row)
+    book.create_sheet("Week 2")
     book.save(tmp_path / "sheet.xlsx")
-    assert check(None, "sheet.xlsx") == EXPECTED
+    assert check(None, "sheet.xlsx") == EXPECTED and "has 2 sheets, and only" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -90,6 +90,9 @@ def workbook_rows(path: Path) -> list[tuple[int, list[str]]]:
         table = mmstar.read_sheet(path)
     except (zipfile.BadZipFile, KeyError) as error:
         raise InputError(f"{path} is not an Excel workbook: {error}") from error
+    with zipfile.ZipFile(path) as book:
+        if (count := sum(bool(re.fullmatch(r"xl/worksheets/[^/]+", name)) for name in book.namelist())) > 1:
+            score.say(f"note: {path} has {count} sheets, and only the one that was open at saving is read")
     return list(enumerate(table, start=1))[find_header(path, enumerate(table[:MAX_TITLE_ROWS])) :]
 
 
@@ -97,6 +100,8 @@ def records(path: Path, encoding: str) -> Iterator[tuple[str, list[tuple[str, An
     """(file and row, each cell under its title) for the rows that are not empty."""
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is larger than the {MAX_BYTES // 10**6} MB that an answer sheet may have")
+    if not path.stat().st_size:
+        raise InputError(f"{path} is empty")
     if (suffix := path.suffix.lower()) in (".jsonl", ".json", ".ndjson"):
         yield from ((where, list(row.items())) for where, row in score.read_records(path))
         return
@@ -133,7 +138,7 @@ def read_row(where: str, cells: list[tuple[str, Any]], items: dict[str, Item]) -
         if name in COLUMNS and not values[-1]:
             raise InputError(f"'{name}' is empty or missing")
     rater, key, answer, confidence, canonical = values
-    if not re.fullmatch(r"[1-5]([.,]0+)?", confidence):
+    if not re.fullmatch(r"[1-5]([.,]0+)?([Ee]\+?0+)?", confidence):
         raise InputError(f"confidence must be a whole number from 1 to 5, not {confidence!r:.40}")
     if max(len(answer), len(canonical)) > MAX_ANSWER:
         raise InputError(f"the answer is longer than {MAX_ANSWER} characters")
