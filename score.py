@@ -179,6 +179,10 @@ def response_logprobs(model: Any, batch: Batch, chunk: int = 512, trim: bool = T
     return F.pad(torch.cat(logp), (0, 1))[members].sum(dim=1)
 
 
+def out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)  # GPU, or CPU
+
+
 def can_share_rows(model: Any, turn: Turn, words: list[int]) -> bool:
     """Try the shared row on a real image and prompt: some models get it wrong and raise no error.
 
@@ -208,7 +212,7 @@ def can_share_rows(model: Any, turn: Turn, words: list[int]) -> bool:
             if max(abs(first - own_forward(rows[0])), abs(second - changed)) < 1e-4 and abs(first - second) < rounding:
                 return True
         except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:  # it rejects our row
-            if isinstance(error, torch.OutOfMemoryError):
+            if out_of_memory(error):
                 raise
         alone = row(probe, max_shared=0)
         if not abs(response_logprobs(model, alone).item() - own_forward(alone)) < 1e-3:
@@ -366,7 +370,10 @@ def load_image(path: str) -> tuple[Image.Image, str]:
         data = Path(path).read_bytes()
         # Pillow knows more formats, but would run Ghostscript on some.
         formats = "JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM"
-        image = ImageOps.exif_transpose(Image.open(io.BytesIO(data), formats=formats))
+        image: Image.Image = Image.open(io.BytesIO(data), formats=formats)
+        if max(image.size) > min(20_000, 200 * min(image.size)):  # padded to a square, a thin strip fills the memory
+            raise ValueError(f"it is {image.size}; a side may be 20,000 pixels long, and 200 times the other")
+        image = ImageOps.exif_transpose(image)
     except Image.UnidentifiedImageError as error:
         raise InputError(f"cannot read image {path}: it is none of {', '.join(formats)}") from error
     except Exception as error:  # a damaged file can raise nearly anything in Pillow
@@ -516,12 +523,18 @@ def read_pair(where: str, row: dict, images: str) -> Pair:
         texts = [part.get("text", "") for message in chat_messages(row["prompt"]) for part in message["content"]]
         if texts[-1].rstrip().endswith("ASSISTANT:"):  # a second template would nest two conversations
             raise InputError("'prompt' is already in a chat template; python -m extras.convert trl takes that off")
-        "".join([*texts, row["chosen"], row["rejected"]]).encode()  # half an emoji would crash the tokenizer
+        if len("".join([*texts, row["chosen"], row["rejected"]]).encode()) > 2_000_000:  # half an emoji fails here too
+            raise InputError("prompt and responses are longer than 2,000,000 bytes")
         if not os.path.isfile(image := os.path.join(images, row["image"])):
             raise InputError(f"missing image {image}; is --images right?")
     except (InputError, UnicodeError) as error:
         raise InputError(f"{where}: {error}") from error
     return Pair(where, image, row["prompt"], row["chosen"], row["rejected"])
+
+
+def scoring_of(row: dict) -> dict:
+    """How score.py scored the row. An unscored row may have a column of that name with anything in it."""
+    return row["scoring"] if isinstance(row.get("scoring"), dict) else {}
 
 
 def refuse_rows(faults: list[str], advice: str = "") -> None:
@@ -533,16 +546,25 @@ def refuse_rows(faults: list[str], advice: str = "") -> None:
 def write_whole(path: str | Path, parts: Iterable[str | bytes]) -> None:
     """Write under another name and then rename, so that a kill or a full disk never leaves half a file."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{path}.tmp", "wb") as file:
-        file.writelines(part.encode(errors="backslashreplace") if isinstance(part, str) else part for part in parts)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(f"{path}.tmp", path)
+    try:
+        with open(f"{path}.tmp", "wb") as file:
+            file.writelines(part.encode(errors="backslashreplace") if isinstance(part, str) else part for part in parts)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(f"{path}.tmp", path)
+    finally:
+        Path(f"{path}.tmp").unlink(missing_ok=True)
 
 
 def file_hash(path: str | Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def code_hash() -> str:
+    """After an edit to the code, --overwrite must not take up the work that the old code began."""
+    paths = [path for pattern in ("*.py", "extras/**/*.py") for path in sorted(Path(__file__).parent.glob(pattern))]
+    return fingerprint(list(map(file_hash, paths)))
 
 
 # ---- Runs: flags, ranks, workers, and work that survives a kill ----
@@ -604,7 +626,9 @@ def run(main: Callable[[], object]) -> None:
         main()
     except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
-    except torch.OutOfMemoryError:
+    except (RuntimeError, MemoryError) as error:
+        if not out_of_memory(error):
+            raise
         sys.exit("error: out of memory; try --micro-batch-size 1, --max-tiles, or in training --checkpoint-activations")
     if dist.is_initialized():
         # Python aborts if it exits while one of gloo's threads still holds a tensor of the last exchange.
@@ -759,8 +783,8 @@ def prepare_pairs(encoder: Encoder, transform: Any, tokenizer: Any, described: d
         if isinstance(both, InputError):
             results.append({"error": str(both)})
             continue
-        # CLIP's own markers, <start_of_text> and <end_of_text>, stay text in a response.
-        responses = [text.replace("_of_text>", "_of_text >") for text in (pair.chosen, pair.rejected)]
+        # CLIP reads far less than this, and its tokenizer is slow on a long word. Its <end_of_text> stays text.
+        responses = [" ".join(text.split())[:5000].replace("_of_text>", "_of_text >") for text in pair[3:]]
         tokens = tokenizer(responses)  # (2, 77): the start of each, as in Section 5.1
         counts: dict[str, Any] = {
             "prompt_tokens": len(both[0].prompt),
@@ -841,7 +865,7 @@ def main(argv: list[str] | None = None) -> None:
     scoring, data = {"format": 1} | {name: getattr(args, name) for name in names}, {"data": file_hash(args.data)}
     finished, bad_rows = None, Path(f"{args.out}.bad-rows.txt")
     if args.out.exists() and not args.overwrite:
-        finished = next((row.get("scoring") for _, row in read_records(args.out)), None)
+        finished = next((scoring_of(row) for _, row in read_records(args.out)), None) or None
         check_same_run(args.out, finished, scoring | data)
 
     device = start_ranks()
@@ -856,8 +880,9 @@ def main(argv: list[str] | None = None) -> None:
     if args.compile:
         compile_layers(model)
     work = Path(f"{args.out}.unfinished-{fingerprint(scoring)}")  # not the data: work outlives the mending of a row
-    if args.overwrite and rank_and_world()[0] == 0:
+    if args.overwrite and rank_and_world()[0] == 0 and not (work / code_hash()).exists():  # else it was interrupted
         shutil.rmtree(work, ignore_errors=True)
+        write_whole(work / code_hash(), [])
     barrier()
     prepare = partial(prepare_pairs, encoder, transform, tokenizer, scoring)
     results = work_through(pairs, prepare, partial(score_pairs, model, clip), work, args)

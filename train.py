@@ -41,6 +41,10 @@ from score import InputError, say
 ADAPTER = "adapter_model.safetensors"
 RUN_FILES = ["adapter_*", "model*.safetensors*", "config.json", "log.jsonl", "checkpoint-*[0-9]", "unfinished-*"]
 RUN_FILES += ["held-out-*.json"]
+WRITTEN_LAST = ADAPTER, "config.json", "metrics.json"  # by training, full fine-tuning and evaluation
+# These may change on a resume: they alter the weights by rounding at most.
+FREE = {"out", "data", "images", "overwrite", "workers", "micro_batch_size", "live_reference", "compile"}
+FREE |= {"checkpoint_activations", "save_every", "eval_every"}
 SCORERS = "model", "clip", "clip_pretrained", "max_tiles", "max_length"  # gaps compare only if these agree
 
 # ---- LoRA ----
@@ -152,12 +156,12 @@ def read_scored(args: argparse.Namespace) -> tuple[list[Example], dict]:
     """The checked rows, and how they were scored. A number that a row lacks is NaN."""
     examples, faults, first = [], [], None
     for where, row in score.read_records(args.data):
-        scoring = row.get("scoring") or {}
+        scoring = score.scoring_of(row)
         first = first or (where, scoring, "beta_hat" in row)
         needs = [] if args.plain_dpo else ["beta_hat"] if first[2] or "beta_hat" in row else ["clip_gap", "mllm_gap"]
         numbers = {key: row[key] if type(row.get(key)) in (int, float) else math.nan for key in Example._fields[6:]}
         try:
-            pair = score.read_pair(where, row, args.images or scoring.get("images") or os.path.dirname(args.data))
+            pair = score.read_pair(where, row, str(args.images or scoring.get("images") or Path(args.data).parent))
             if needs == ["beta_hat"] and not (first[2] and 0 <= numbers["beta_hat"] < math.inf):
                 raise InputError(f"{where}: 'beta_hat' must be a number of at least 0 on every row, or be on none")
             if bad := [key for key in needs if not math.isfinite(numbers[key])]:
@@ -370,15 +374,20 @@ def claim(folder: Path, outputs: list[str], settings: dict, overwrite: bool, not
     foreign = stored is not None and not stored.keys() >= settings.keys()  # another command's folder
     if (found or foreign) and not overwrite:
         score.check_same_run(folder, stored, settings)
-    if notes is not None:
-        score.barrier()
-        if score.rank_and_world()[0] == 0 and (overwrite or not found):
-            for path in found:
-                (shutil.rmtree if path.is_dir() else os.remove)(path)
-            versions = {name: version(name) for name in ("torch", "transformers", "safetensors", "pillow")}
-            recorded = {"format": 1} | notes | settings | {"versions": versions}
-            score.write_whole(record, [json.dumps(recorded, indent=2, default=str) + "\n"])
-        score.barrier()
+    if notes is None:
+        return
+    versions = {name: version(name) for name in ("torch", "transformers", "safetensors", "pillow")}
+    recorded = {"format": 1} | notes | settings | {"versions": versions | {"scripts": score.code_hash()}}
+    text = json.dumps(recorded, indent=2, default=str) + "\n"
+    # A job that has --overwrite in its command, and was interrupted, resumes like any other.
+    interrupted = stored == json.loads(text) and not any(path.name in WRITTEN_LAST for path in found)
+    score.barrier()
+    if score.rank_and_world()[0] == 0 and ((overwrite and not interrupted) or not found):
+        record.unlink(missing_ok=True)  # first, so that a half-emptied folder passes for no one's run
+        for path in set(found) - {record}:
+            (shutil.rmtree if path.is_dir() else os.remove)(path)
+        score.write_whole(record, [text])
+    score.barrier()
 
 
 def make_optimizer(weights: dict[str, Tensor], weight_decay: float = 0.0) -> tuple[torch.optim.AdamW, dict]:
@@ -484,9 +493,7 @@ def set_up(args: argparse.Namespace) -> tuple[Any, list[Example], list[Example],
         args.max_length = args.max_length or scoring.get("max_length")
     if args.out.resolve() == Path(args.model).resolve():
         raise InputError("--out must not be the model's own folder")
-    # These may change on a resume: they alter the result by rounding at most.
-    free = "out data images overwrite workers micro_batch_size live_reference checkpoint_activations compile save_every"
-    settings = {key: value for key, value in vars(args).items() if key not in [*free.split(), "eval_every"]}
+    settings = {key: value for key, value in vars(args).items() if key not in FREE}
     settings["data_hash"] = score.file_hash(args.data)
     claim(args.out, RUN_FILES, settings, args.overwrite)
 
