@@ -11,7 +11,14 @@ from collections import defaultdict
 
 import dadpo
 import score
-from extras.ablate import GAPS, columns
+from extras.ablate import GAPS, Records, columns
+
+
+def read_column(records: Records, by: str) -> list:
+    if not any(by in row for _, row in records):
+        raise score.InputError(f"{records[0][0]} and on: no column '{by}' among {', '.join(records[0][1])[:400]}")
+    score.refuse_rows([f"{where}: no column '{by}'" for where, row in records if by not in row])
+    return [os.path.dirname(str(row[by])) or "." if by == "image" else row[by] for _, row in records]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -22,10 +29,9 @@ def main(argv: list[str] | None = None) -> None:
     records, groups = list(score.read_records(args.data)), defaultdict(list)
     if not records:
         raise score.InputError(f"{args.data}: no pairs")
-    score.refuse_rows([f"{where}: no column '{args.by}'" for where, row in records if args.by not in row])
+    for i, value in enumerate(read_column(records, args.by)):
+        groups[str(value)].append(i)
     gaps = columns(records, *GAPS.values())  # (2, N)
-    for i, (_, row) in enumerate(records):
-        groups[os.path.dirname(row["image"]) or "." if args.by == "image" else str(row[args.by])].append(i)
     print(f"{args.by:32}   pairs    CLIP     VLM")
     for name, rows in [*sorted(groups.items()), ("overall", list(range(len(records))))]:
         print("{:32}{:8}{:8.4f}{:8.4f}".format(name, len(rows), *dadpo.scorer_accuracy(gaps[:, rows])))

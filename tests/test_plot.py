@@ -155,7 +155,7 @@ def test_runs_that_do_not_compare_are_refused(tmp_path):
 @pytest.mark.parametrize(
     "old, new, message",
     [
-        ("}}", "", "not JSON"),
+        ("}}", "", "expected a JSON object"),
         ('"step": 10', '"step": 2', "'step' is 2"),
         ('"beta": 0.2', '"beta": 0', "'beta' must be"),
         ('"margin": [0.0', '"margin": [NaN', "'margin' under 'clip' must be four finite"),

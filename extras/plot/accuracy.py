@@ -1,7 +1,6 @@
 """Figure 4 and Table 9: each scorer's accuracy by a column."""
 
 import argparse
-import os
 from collections import defaultdict
 
 import torch
@@ -9,20 +8,12 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 import dadpo
-import score
-from extras.ablate import GAPS, Records, columns
+from extras.ablate import GAPS, columns
+from extras.accuracy import read_column
 from extras.plot.canvas import BLUE, GREY, ORANGE
 from extras.plot.held_out import is_number
 from extras.plot.scored import ranges, read_rows
 from extras.plot.text import shorten
-from score import InputError
-
-
-def read_column(records: Records, by: str) -> list:
-    if not any(by in row for _, row in records):
-        raise InputError(f"{records[0][0]} and on: no column '{by}' among {shorten(', '.join(records[0][1]), 400)}")
-    score.refuse_rows([f"{where}: no column '{by}'" for where, row in records if by not in row])
-    return [os.path.dirname(str(row[by])) or "." if by == "image" else row[by] for _, row in records]
 
 
 def group(values: list, most: int) -> list[tuple[str, list[int]]]:

@@ -4,12 +4,13 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from extras.plot.held_out import check_same_pairs, is_number, read_held_out, read_object
+import train
+from eval import read_json
+from extras.plot.held_out import check_same_pairs, is_number, read_held_out
 from score import InputError
 
 # What alters a run by rounding at most. The data counts by its hash.
-FREE = {"out", "data", "images", "overwrite", "workers", "micro_batch_size", "live_reference", "compile", "ranks"}
-FREE |= {"checkpoint_activations", "save_every", "eval_every", "format", "versions"}
+FREE = train.FREE | {"ranks", "format", "versions"}
 
 
 class Run(NamedTuple):
@@ -19,7 +20,7 @@ class Run(NamedTuple):
 
 
 def read_run(folder: Path) -> Run:
-    entries, settings = read_held_out(folder), read_object(folder / "settings.json")
+    entries, settings = read_held_out(folder), read_json(folder / "settings.json")
     if missing := [key for key in ("beta", "seed") if not is_number(settings.get(key))]:
         raise InputError(f"{folder / 'settings.json'}: '{missing[0]}' is missing or no number")
     return Run(folder, settings, entries)

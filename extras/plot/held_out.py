@@ -1,25 +1,15 @@
 """Read the held-out-STEP.json files of `train.py --hold-out`. This needs no matplotlib."""
 
-import json
 import math
 import os
 from pathlib import Path
 from typing import Any
 
+from eval import read_json
 from score import InputError
 
 PROXIES = {"clip": "CLIP", "vlm": "VLM", "fused": "fused"}
 REWARDS = {"margin": "margin", "chosen": "reward_chosen"}
-
-
-def read_object(path: Path) -> dict:
-    try:
-        found = json.loads(path.read_text("utf-8-sig"))
-    except ValueError as error:
-        raise InputError(f"{path}: not JSON: {error}") from error
-    if not isinstance(found, dict):
-        raise InputError(f"{path}: expected a JSON object")
-    return found
 
 
 def is_number(value: Any) -> bool:
@@ -27,7 +17,7 @@ def is_number(value: Any) -> bool:
 
 
 def read_entry(path: Path) -> dict:
-    entry = read_object(path)
+    entry = read_json(path)
 
     def listed(section: str, key: str) -> list:
         if not isinstance(entry.get(section), dict) or not isinstance(entry[section].get(key), list):
