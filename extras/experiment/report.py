@@ -1,0 +1,89 @@
+"""The experiment's table: each arm's mean over its seeds, and paired intervals for the differences between arms.
+
+An interval resamples the photos and the seeds together, and every arm gets the same resamples.
+"""
+
+import itertools
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import dadpo
+import eval as evaluation
+from extras import compare
+from extras.plot.held_out import read_held_out
+
+RESAMPLES = 2000
+MEASURED = {
+    "chair": {"chair_s": "CHAIRs", "chair_i": "CHAIRi", "recall": "Object recall", "answer_words": "Words"},
+    "pope": {"f1": "POPE-style F1", "yes_ratio": "Answers that are yes"},
+}
+
+
+def benchmark_samples(run: Path) -> dict[str, np.ndarray]:
+    """Each metric (1 + RESAMPLES,): on the test photos as they are, then on each resample."""
+    samples: dict[str, np.ndarray] = {}
+    for name, labels in MEASURED.items():
+        _, (images,) = compare.read_runs([run / f"test-{name}"])
+        metrics = compare.bootstrap(evaluation.BENCHMARKS[name], images, RESAMPLES, seed=0)
+        samples |= {label: metrics[key] for key, label in labels.items()}
+    return samples
+
+
+def held_out_samples(run: Path) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """The same on the held-out pairs, resampled by photo -> (the run's, the base model's). Areas are in log-ratios."""
+    entries = read_held_out(run)
+    pairs, steps = entries[-1]["pairs"], torch.tensor([0, *(entry["step"] for entry in entries)])
+    ref_logp = torch.tensor(pairs["ref_logp"])  # (N, 2)
+    logp = torch.stack([ref_logp, *(torch.tensor(entry["pairs"]["logp"]) for entry in entries)])  # (P, N, 2)
+    chosen, rejected = dadpo.rewards(logp, ref_logp, beta=1.0).unbind(dim=-1)  # (P, N) each
+    quartiles = {proxy: torch.tensor(pairs[proxy]) for proxy in ("fused", "clip", "vlm")}
+    photos = [np.flatnonzero(np.array(pairs["image"]) == image) for image in sorted(set(pairs["image"]))]
+    ours: dict[str, list] = defaultdict(list)
+    base: dict[str, list] = defaultdict(list)
+    rng = np.random.default_rng(0)
+    for draw in [range(len(photos)), *rng.integers(len(photos), size=(RESAMPLES, len(photos)))]:
+        i = torch.from_numpy(np.concatenate([photos[photo] for photo in draw]))
+        for samples, final in (ours, logp[-1, i]), (base, ref_logp[i]):
+            samples["Held-out: chosen is likelier"].append(100 * (final[:, 0] > final[:, 1]).double().mean())
+        ours["Held-out: chosen has the higher reward"].append(100 * (chosen > rejected)[-1, i].double().mean())
+        for (name, reward), proxy in itertools.product(
+            {"margin": chosen - rejected, "chosen": chosen}.items(), quartiles
+        ):
+            means = dadpo.quartile_means(reward[:, i], quartiles[proxy][i])  # NaN if a resample lacks a quartile
+            ours[f"Area under the gap: {name}, {proxy}"].append(dadpo.area_under_gap(means, steps))
+    first, second = ({name: torch.stack(x).numpy() for name, x in samples.items()} for samples in (ours, base))
+    return first, second
+
+
+def summarize(base: Path, arms: dict[str, list[Path]]) -> dict:
+    """{"arms": {arm: {metric: interval and each seed's value}}, "differences": {"B - A": {metric: interval}}}."""
+    seeds = len(next(iter(arms.values())))
+    draws = np.random.default_rng(1).multinomial(seeds, [1 / seeds] * seeds, size=RESAMPLES)
+    weights = np.concatenate([np.ones((1, seeds)), draws]).T / seeds  # (seeds, 1 + RESAMPLES)
+    runs = {"Base": [benchmark_samples(base) | held_out_samples(next(iter(arms.values()))[0])[1]] * seeds}
+    runs |= {arm: [benchmark_samples(run) | held_out_samples(run)[0] for run in runs] for arm, runs in arms.items()}
+    means = {arm: {m: (weights * [run[m] for run in each]).sum(axis=0) for m in each[0]} for arm, each in runs.items()}
+    result: dict = {"arms": {}, "differences": {}}
+    for arm, metrics in means.items():
+        each = {m: [float(run[m][0]) for run in runs[arm]] for m in metrics}
+        result["arms"][arm] = {m: compare.interval(x, 95) | {"seeds": each[m]} for m, x in metrics.items()}
+    for a, b in itertools.combinations(means, 2):
+        result["differences"][f"{b} - {a}"] = {m: compare.interval(means[b][m] - x, 95) for m, x in means[a].items()}
+    return result
+
+
+def markdown(result: dict) -> str:
+    """Three tables: the arms, each arm against the base model, and the last arm against its controls."""
+
+    def table(columns: dict[str, dict], cell: str) -> str:
+        metrics = dict.fromkeys(metric for column in columns.values() for metric in column)
+        rows = [[m, *(cell.format(**c[m]) if m in c else "" for c in columns.values())] for m in metrics]
+        return "".join(f"| {' | '.join(row)} |\n" for row in [["", *columns], ["---"] * (1 + len(columns)), *rows])
+
+    last, gaps, paired = list(result["arms"])[-1], result["differences"], "{value:+.1f} [{low:+.1f}, {high:+.1f}]"
+    base = {name: gap for name, gap in gaps.items() if name.endswith(" - Base")}
+    controls = {name: gap for name, gap in gaps.items() if name.startswith(f"{last} - ") and name not in base}
+    return "\n".join([table(result["arms"], "{value:.1f}"), table(base, paired), table(controls, paired)])
