@@ -34,9 +34,9 @@ def rank_normalize(gaps: Tensor) -> Tensor:
 
 def columns(records: Records, *keys: str) -> Tensor:
     """(len(keys), N), from rows that were all scored alike: once it sees a `beta_hat`, train.py no longer checks."""
-    first, faults = records[0][1].get("scoring") or {}, []
+    first, faults = score.scoring_of(records[0][1]), []
     for where, row in records:
-        scoring = row.get("scoring") or {}
+        scoring = score.scoring_of(row)
         if bad := [key for key in keys if type(row.get(key)) not in (int, float) or not math.isfinite(row[key])]:
             faults.append(f"{where}: not scored: '{bad[0]}' is missing or no number; run score.py first")
         elif odd := [k for k in train.SCORERS if scoring.get(k) != first.get(k)]:

@@ -33,6 +33,9 @@ def read_runs(folders: list[Path]) -> tuple[str, list[list[dict]]]:
         rows = {field(*row, "image"): row for row in score.read_records(folder / "counts.jsonl")}
         asked.append({image: field(*row, "asked") for image, row in rows.items()})
         runs.append([field(*rows[image], "counts", kind=dict) for image in sorted(rows)])
+        for where, row in rows.values():
+            for key in row["counts"]:
+                field(where, row["counts"], key, kind=int | float)
         if names[-1] != names[0]:
             raise InputError(f"{folders[0]} is {names[0]}, and {folder} is {names[-1]}")
         if odd := sorted({image for image, _ in asked[0].items() ^ asked[-1].items()}):
