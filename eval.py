@@ -28,7 +28,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import score
 import train
-from score import InputError, say
+from score import InputError, field, read_json, say
 
 # ---- Answering ----
 
@@ -151,7 +151,8 @@ def choose_model(args: argparse.Namespace) -> dict:
     folder = args.adapter or Path(args.model or score.DEFAULT_MODEL)
     trained = read_json(folder / "settings.json") if (folder / "settings.json").exists() else {}
     if args.adapter:
-        trained["model"] = trained.get("model") or read_json(folder / "adapter_config.json")["base_model_name_or_path"]
+        config = read_json(path := folder / "adapter_config.json")
+        trained["model"] = trained.get("model") or field(path, config, "base_model_name_or_path")
     elif trained.get("adapter_hash") and args.dtype == "bfloat16":
         raise InputError(f"{folder} is merged, and bfloat16 would round its update away; use --dtype float32")
     args.model = args.model or trained.get("model") or score.DEFAULT_MODEL
@@ -197,23 +198,15 @@ class Benchmark(NamedTuple):
     images: Callable[[argparse.Namespace], Any] = lambda args: args.images  # the folder; some downloads bring theirs
 
 
-def read_json(path: Path) -> dict:
+def read_words(path: Path) -> str:
+    """A word list. One that failed to download would match nothing, and pass for a perfect score."""
     try:
-        if not isinstance(content := json.loads(path.read_text("utf-8-sig")), dict):
-            raise ValueError(f"found {content!r:.40}")
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: expected a JSON object in UTF-8: {error}") from error
-    return content
-
-
-def field(where: object, row: Any, *names: str, kind: Any = str) -> Any:
-    """The first of `names` that the row has."""
-    name = next((name for name in names if isinstance(row, dict) and name in row), None)
-    if name is None:
-        raise InputError(f"{where}: no field {' or '.join(map(repr, names))}")
-    if not isinstance(row[name], kind):
-        raise InputError(f"{where}: '{name}' must be {getattr(kind, '__name__', kind)}, not {row[name]!r:.40}")
-    return row[name]
+        text = path.read_text("utf-8-sig")
+    except UnicodeError as error:
+        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from error
+    if not text.lstrip()[:1].isalpha() or "\0" in text:
+        raise InputError(f"{path}: expected a list of words, found {text[:40]!r}")
+    return text
 
 
 def read_answers(path: Path, ids: tuple[str, ...], texts: tuple[str, ...]) -> Iterable[tuple]:
@@ -355,6 +348,8 @@ def amber_labels(args: argparse.Namespace) -> dict[str, dict | None]:
         task = "generative" if field(where, row, "type") == "generative" else "discriminative"
         for name in ["truth", "hallu"] if task == "generative" else ["truth"]:
             field(where, row, name, kind=list if task == "generative" else str)
+        if task == "discriminative" and row["truth"] not in ("yes", "no"):
+            raise InputError(f"{where}: 'truth' must be yes or no, in lower case")
         labels[str(field(where, row, "id", kind=int))] = row if args.task in ("all", task) else None
     return labels
 
@@ -413,7 +408,7 @@ def nltk_tools() -> tuple[Callable, Callable, Callable]:
 
 def amber_words(data: Path) -> tuple[dict[str, list[str]], set[str]]:
     """(each object's other names, the words that are never hallucinated)."""
-    return read_json(data / "relation.json"), set((data / "safe_words.txt").read_text("utf-8-sig").split())
+    return read_json(data / "relation.json"), set(read_words(data / "safe_words.txt").split())
 
 
 def amber_nouns(text: str, names: dict[str, list[str]]) -> list[str]:
@@ -522,7 +517,7 @@ def chair_mentions(words: list[str], classes: dict[str, str], phrases: dict[str,
 def chair_tables(synonyms: Path) -> tuple[dict[str, str], dict[str, str]]:
     """(each name's class, what each two-word phrase stands for)."""
     # Entries are neither trimmed nor lowercased, as in the original, so a few never match.
-    lines = [line.strip().split(", ") for line in synonyms.read_text("utf-8-sig").splitlines() if line.strip()]
+    lines = [line.strip().split(", ") for line in read_words(synonyms).splitlines() if line.strip()]
     phrases = {phrase: phrase for phrase in CHAIR_PHRASES.split(",")} | {"wine glas": "wine glass", "bow tie": "tie"}
     phrases |= {f"{age} {animal}": animal for age in ("baby", "adult") for animal in CHAIR_ANIMALS.split()}
     phrases |= {"passenger jet": "jet", "passenger train": "train", "toilet seat": "toilet"}
@@ -556,9 +551,9 @@ def chair_truth(data: Path, mentions: Callable, choose: Callable[[list[str]], li
             instances = read_json(path)
             names = {category["id"]: category["name"] for category in instances["categories"]}
             for row in instances["annotations"]:
-                objects[str(row["image_id"])].add(names[row["category_id"]])
+                objects[str(row["image_id"])].add(str(names[row["category_id"]]))
             for row in read_json(path := path.with_name(path.name.replace("instances", "captions")))["annotations"]:
-                captions[str(row["image_id"])].append(row["caption"])
+                captions[str(row["image_id"])].append(field(path, row, "caption"))
         except (KeyError, TypeError) as error:
             raise InputError(f"{path} is not in COCO's layout: {error!r}") from error
     if not (known := objects.keys() | captions.keys()):

@@ -508,6 +508,25 @@ def read_records(path: str | Path, max_line: int = 64_000_000) -> Iterator[tuple
             raise InputError(f"{where}: expected JSON Lines or a JSON array of objects: {error}") from error
 
 
+def read_json(path: Path) -> dict:
+    try:
+        if not isinstance(content := json.loads(path.read_text("utf-8-sig")), dict):
+            raise ValueError(f"found {content!r:.40}")
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: expected a JSON object in UTF-8: {error}") from error
+    return content
+
+
+def field(where: object, row: Any, *names: str, kind: Any = str) -> Any:
+    """The first of `names` that the row has."""
+    name = next((name for name in names if isinstance(row, dict) and name in row), None)
+    if name is None:
+        raise InputError(f"{where}: no field {' or '.join(map(repr, names))}")
+    if not isinstance(row[name], kind):
+        raise InputError(f"{where}: '{name}' must be {getattr(kind, '__name__', kind)}, not {row[name]!r:.40}")
+    return row[name]
+
+
 def read_pair(where: str, row: dict, images: str) -> Pair:
     """Check all that can be checked without a model."""
     try:

@@ -128,10 +128,11 @@ def load_weights(weights: dict[str, Tensor], path: Path) -> None:
 
 def load_adapter(model: Any, folder: Path) -> None:
     """Put a saved adapter on the model, unmerged: in bfloat16, merging would round most of it away."""
-    config = json.loads((folder / "adapter_config.json").read_text("utf-8-sig"))
+    config = score.read_json(path := folder / "adapter_config.json")
     if variants := [key for key in ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern") if config.get(key)]:
         raise InputError(f"{folder} uses {variants[0]}, and only plain LoRA is supported")
-    inject_lora(model, config["r"], config["lora_alpha"], config.get("modules_to_save") or ())
+    rank, alpha = score.field(path, config, "r", kind=int), score.field(path, config, "lora_alpha", kind=int | float)
+    inject_lora(model, rank, alpha, config.get("modules_to_save") or ())
     load_weights(adapter_weights(model), folder / ADAPTER)
 
 
@@ -370,7 +371,7 @@ def log_step(args: argparse.Namespace, step: int, means: dict[str, Tensor], **mo
 def claim(folder: Path, outputs: list[str], settings: dict, overwrite: bool, notes: dict | None = None) -> None:
     """Make sure that what matches `outputs` in the folder came from these settings. With `notes`, record them too."""
     found, record = [path for pattern in outputs for path in folder.glob(pattern)], folder / "settings.json"
-    stored = json.loads(record.read_text("utf-8")) if record.exists() else None
+    stored = score.read_json(record) if record.exists() else None
     foreign = stored is not None and not stored.keys() >= settings.keys()  # another command's folder
     if (found or foreign) and not overwrite:
         score.check_same_run(folder, stored, settings)
