@@ -14,11 +14,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import test_eval
 import test_kills
 import torch
 from helpers import adapter, call, launch, load, read_pairs, read_rows, shared_logprobs, write_pairs, write_rows
 from PIL import Image
-from test_eval import write_pope
+from test_eval import write_coco, write_pope
 from test_kills import FINAL, SCRIPTS, assert_finishes_alike, draw, results, run
 
 import dadpo
@@ -28,7 +29,7 @@ import train
 from extras import compare
 from score import InputError
 
-commands = test_kills.commands  # a fixture
+amber, commands = test_eval.amber, test_kills.commands  # fixtures
 
 
 @pytest.fixture
@@ -313,6 +314,49 @@ def test_an_evaluation_records_its_protocol_and_reports_other_image_settings(tra
     settings = json.loads((tmp_path / "out/settings.json").read_text())
     assert settings["first_prompt"].endswith("single word or phrase.") and settings["token_limits"] == [1]
     assert {"answer_words", "yes_ratio"} <= json.loads((tmp_path / "out/metrics.json").read_text()).keys()
+
+
+DAMAGE = {
+    "empty": lambda text: b"",
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "trailing comma": lambda text: text.replace("\n}", ",\n}").encode(),
+    "number as text": lambda text: text.replace('"r": 4', '"r": "4"').encode(),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_adapter_config_is_named(damage, trained, models, tmp_path):
+    config = shutil.copytree(trained, tmp_path / "run") / "adapter_config.json"
+    config.write_bytes(DAMAGE[damage](config.read_text()))
+    with pytest.raises(InputError, match="adapter_config.json"):
+        train.load_adapter(load(models("llava15"))[0], config.parent)
+
+
+@pytest.mark.parametrize("damage", ["empty", "UTF-16", "trailing comma"])
+def test_damaged_settings_are_named(damage, trained, scored, tmp_path):
+    settings = shutil.copytree(trained, tmp_path / "run") / "settings.json"
+    settings.write_bytes(DAMAGE[damage](settings.read_text()))
+    with pytest.raises(InputError, match="settings.json"):
+        call(train.main, data=scored, out=settings.parent)
+
+
+@pytest.mark.parametrize("damage", ["empty", "UTF-16"])
+def test_a_damaged_word_list_gives_no_score(damage, amber, pairs, tmp_path):
+    answers = write_rows(tmp_path / "given.jsonl", [{"id": 1, "image_id": 1, "text": "A dog and a sign."}])
+    for benchmark, words in (
+        ("chair", write_coco(tmp_path, pairs) / "synonyms.txt"),
+        ("amber", amber / "safe_words.txt"),
+    ):
+        words.write_bytes(DAMAGE[damage](words.read_text()))
+        with pytest.raises(InputError, match=words.name):
+            call(evaluation.main, benchmark, data=words.parent, answers=answers, subset=True, out=tmp_path / benchmark)
+
+
+def test_a_damaged_amber_label_is_not_taken_for_yes(amber, tmp_path):
+    edit_json(amber / "annotations.json", lambda rows: [*rows[:3], rows[3] | {"truth": "no."}])
+    answers = write_rows(tmp_path / "given.jsonl", [{"id": i, "response": "No"} for i in (2, 3, 4)])
+    with pytest.raises(InputError, match="annotations.json, row 4: 'truth'"):
+        call(evaluation.main, "amber", data=amber, answers=answers, task="discriminative", out=tmp_path / "out")
 
 
 def test_a_damaged_count_is_named(tmp_path):
