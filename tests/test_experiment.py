@@ -30,14 +30,15 @@ def photos(tmp_path):
     return write_rows(tmp_path / "objects.jsonl", rows)
 
 
-def test_saying_less_never_wins(photos):
-    def ranked(*texts):
-        return data.description_pairs(list(texts), ["dog", "person"], evaluation.chair_rules(photos.parent))
+def test_a_pair_differs_in_one_sentence_and_saying_less_never_wins(photos):
+    def ranked(*texts, bonus=0):
+        return data.description_pairs(list(texts), ["dog", "person"], evaluation.chair_rules(photos.parent), bonus)
 
     assert ranked("A room.", "A dog and a cat.") == []
     assert ranked("A dog and a cat.", "A puppy. It lies next to the") == [("A puppy.", "A dog and a cat.")]
-    texts = "A dog.", "A man with a dog.", "A cat in a car.", "A dog and an apple."
-    assert ranked(*texts) == [("A man with a dog.", "A cat in a car."), ("A dog.", "A dog and an apple.")]
+    texts = "A room.\nIt has a cat. And a car.", "A hall. It has a door.", "Indoors. A man walks a dog."
+    assert ranked(*texts) == [("A room. It has a door.", "A room.\nIt has a cat.")]
+    assert ranked(*texts, bonus=1) == [("A room. A man walks a dog.", "A room.\nIt has a cat.")]
 
 
 def test_the_split_and_the_questions(photos):

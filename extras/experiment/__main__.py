@@ -15,6 +15,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from tqdm import tqdm
@@ -70,8 +71,8 @@ def write_pairs(args: argparse.Namespace, photos: list[data.Photo]) -> Path:
     sampling = "--samples", args.samples, "--temperature", args.temperature, "--max-new-tokens", args.tokens
     flags = ["--images", images, "--prompt", data.DESCRIBE, *sampling, "--micro-batch-size", 8, "--out", samples]
     run_script(args, samples, "extras.ask", *flags)
-    mentions = evaluation.chair_rules(args.chair)
-    pairs = data.make_pairs(photos, samples, mentions, args.pairs_per_photo, args.yes_no_photos)
+    rank = partial(data.description_pairs, mentions=evaluation.chair_rules(args.chair), bonus=args.recall_bonus)
+    pairs = data.make_pairs(photos, samples, rank, args.pairs_per_photo, args.yes_no_photos)
     folder = args.out / f"pairs-{score.fingerprint(pairs)[:6]}"
     score.write_whole(folder / "pairs.jsonl", [evaluation.json_lines(pairs)])
     flags = ["--data", folder / "pairs.jsonl", "--images", images, "--clip", args.clip]
@@ -117,10 +118,11 @@ def main(argv: list[str] | None = None) -> None:
     add("--tokens", type=score.positive, default=80, help="in a description (%(default)s)")
     add("--samples", type=score.positive, default=8, help="descriptions of a training photo (%(default)s)")
     add("--temperature", type=train.bounded(1e-3, 10), default=0.7, help="for those (%(default)s)")
-    add("--pairs-per-photo", type=score.positive, default=2, help="the most pairs of descriptions (%(default)s)")
+    add("--pairs-per-photo", type=score.positive, default=3, help="the most pairs of descriptions (%(default)s)")
+    add("--recall-bonus", type=train.bounded(0, 10), default=0.1, help="more favours naming objects (%(default)s)")
     add("--yes-no-photos", type=score.positive, default=40, help="photos that get two yes/no pairs (%(default)s)")
     add("--hold-out", type=train.bounded(0.01, 0.9), default=0.2, help="of the photos with pairs (%(default)s)")
-    add("--lrs", type=train.bounded(1e-9, 1), nargs="+", default=[1e-5, 2e-5], help="to choose from (%(default)s)")
+    add("--lrs", type=train.bounded(1e-9, 1), nargs="+", default=[4e-5, 7e-5], help="to choose from (%(default)s)")
     add("--epochs", type=score.positive, default=1, help="default: %(default)s")
     add("--batch-size", type=score.positive, default=4, help="default: %(default)s")
     add("--seeds", type=int, nargs="+", default=[1, 2, 3], help="default: %(default)s")

@@ -1,11 +1,11 @@
 """The experiment's data: a split by photo, questions about each part, and model-made, rule-labelled pairs."""
 
-import itertools
 import json
 import random
 import re
 from collections import Counter
 from collections.abc import Callable
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import NamedTuple
 
@@ -85,37 +85,44 @@ def write_part(folder: Path, photos: list[Photo], training: list[Photo], chair: 
     score.write_whole(folder / "coco_pope_adversarial.json", [evaluation.json_lines(rows)])
 
 
-def whole_sentences(text: str) -> str:
-    """Drop the sentence that the token limit cut, so that no response ends its turn in the middle of one."""
-    match = re.match(r"(?s).*[^\d\s][.!?](?=\s|$)", text)  # "1." starts an item of a list
-    return match[0] if match else text
+def sentences(text: str) -> list[str]:
+    """Each with the white space before it. One that the token limit cut is dropped, and a list's "1." ends none."""
+    return re.findall(r"(?s).*?[^\d\s][.!?](?=\s|$)", text)
 
 
-def description_pairs(texts: list[str], present: list[str], mentions: Callable) -> list[tuple[str, str]]:
-    """(chosen, rejected) among one photo's descriptions, the clearest first. A description is in one pair at most.
+def description_pairs(texts: list[str], present: list[str], mentions: Callable, bonus: float) -> list[tuple[str, str]]:
+    """(chosen, rejected) from one photo's descriptions, the best first.
 
-    The chosen one invents fewer objects and names at least as many true ones, so that saying less never wins.
+    The rejected one ends at its first sentence that invents an object. In the chosen one, a sentence from another
+    description stands there, which invents none and names at least as many true ones: saying less never wins. Two
+    whole descriptions would differ in nearly every token, and the one or two that matter would be lost among them.
+    So the best stand-in is the most alike, from 0 to 1, with a `bonus` for each true object that it adds.
     """
-    named = {text: set(mentions(text)) for text in map(whole_sentences, texts) if text}
-    counts = {text: (len(names - set(present)), len(names & set(present))) for text, names in named.items()}
-    leads = {
-        (a, b): (counts[b][0] - counts[a][0], counts[a][1] - counts[b][1]) for a, b in itertools.permutations(counts, 2)
-    }
-    pairs: list[tuple[str, str]] = []
-    for pair in sorted(leads, key=lambda pair: (counts[pair[0]][0], -sum(leads[pair]))):
-        if leads[pair][0] > 0 and leads[pair][1] >= 0 and not set(pair) & set(itertools.chain(*pairs)):
-            pairs.append(pair)
-    return pairs
+    truth, descriptions = set(present), [sentences(text) for text in texts]
+    clean = [(i > 0, s) for parts in descriptions for i, s in enumerate(parts) if set(mentions(s)) <= truth]
+    pairs: dict[tuple[str, str], float] = {}
+    for parts in descriptions:
+        if (i := next((i for i, s in enumerate(parts) if set(mentions(s)) - truth), None)) is None:
+            continue
+        opening, wrong, merit = "".join(parts[:i]), parts[i], {}
+        used = opening + "".join(chosen for chosen, _ in pairs)
+        for later, sentence in clean:
+            added = len(truth & set(mentions(opening + sentence))) - len(truth & set(mentions(opening + wrong)))
+            if added >= 0 and later == (i > 0) and sentence not in used:  # only an opening replaces an opening
+                merit[sentence] = SequenceMatcher(None, sentence.split(), wrong.split()).ratio() + bonus * added
+        if merit:
+            pairs[opening + max(merit, key=merit.__getitem__), opening + wrong] = max(merit.values())
+    return sorted(pairs, key=lambda pair: -pairs[pair])
 
 
-def make_pairs(photos: list[Photo], samples: Path, mentions: Callable, per_photo: int, yes_no: int) -> list[dict]:
+def make_pairs(photos: list[Photo], samples: Path, rank: Callable, per_photo: int, yes_no: int) -> list[dict]:
     """Up to `per_photo` pairs of descriptions for each photo, and a yes and a no question about the first `yes_no`."""
     texts: dict[str, list[str]] = {photo.name: [] for photo in photos}
     for _, row in score.read_records(samples):
         texts[row["image"]].append(row["answer"])
     rows = []
     for i, photo in enumerate(photos):
-        ranked = description_pairs(texts[photo.name], photo.objects, mentions)[:per_photo]
+        ranked = rank(texts[photo.name], photo.objects)[:per_photo]
         pairs = [("description", DESCRIBE, *pair) for pair in ranked]
         for text, there in yes_no_questions(photo, photos, 1) if i < yes_no else []:
             pairs.append(("yes/no", text + evaluation.SHORT, *(("Yes.", "No.") if there else ("No.", "Yes."))))
