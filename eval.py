@@ -628,7 +628,7 @@ def ask_model(args: argparse.Namespace, questions: list[Question], settings: dic
     queries = [Query(f"id {q.id}", path, q.prompt, args.max_new_tokens or q.max_new_tokens) for q, path in asked]
     settings |= choose_model(args) | {"queries": score.fingerprint(queries), "first_prompt": queries[0].prompt}
     settings["token_limits"] = sorted({query.max_new_tokens for query in queries})
-    train.claim(args.out, EVAL_FILES, settings, args.overwrite)
+    train.check_folder(args.out, EVAL_FILES, settings, args.overwrite)
     model, encoder, described = load_policy(args, queries)
     train.claim(args.out, EVAL_FILES, settings | described, args.overwrite, vars(args))
     return {str(q.id): text for (q, _), text in zip(asked, answer(model, encoder, queries, args.out, args))}

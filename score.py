@@ -103,12 +103,13 @@ def collate(turns: list[Turn], max_shared: float = math.inf) -> Batch:
     rows: dict[object, list[int]] = {}
     for s, turn in enumerate(turns):
         rows.setdefault((turn.image, *turn.prompt[: turn.image_start]) if shared else s, []).append(s)
-    # A response's last token predicts nothing, so it is no input.
+    # Each row becomes a tree. A response's last token predicts nothing, so it is no input.
     trees = [share_prefixes([(*turns[s].prompt, *turns[s].response[:-1]) for s in row]) for row in rows.values()]
     ids, depth, end = (stack_padded([torch.tensor([tree[i]]) for tree in trees]) for i in range(3))
     if shared and torch.cuda.is_available():  # few distinct lengths: a GPU plans its attention anew for each
         ids, depth, end = (F.pad(x, (0, -x.shape[1] % 16)) for x in (ids, depth, end))
 
+    # Which token of a row predicts which token of a response.
     scored: dict[tuple[int, int], int] = {}  # (source, target) -> index; responses that agree share an entry
     last, members = {}, {}
     for b, (row, (*_, paths)) in enumerate(zip(rows.values(), trees)):
@@ -117,6 +118,7 @@ def collate(turns: list[Turn], max_shared: float = math.inf) -> Batch:
             last[s] = sources[0]
             members[s] = [scored.setdefault(edge, len(scored)) for edge in zip(sources, turns[s].response)]
 
+    # The model's inputs, with each row's image once.
     inputs = {"input_ids": ids, "attention_mask": (end > 0).long()}  # from lengths: the pad id may be a real token
     firsts = [turns[row[0]] for row in rows.values()]
     for name in firsts[0].image_inputs.keys() - inputs.keys():  # pass on all that the processor made
@@ -145,15 +147,20 @@ def model_inputs(model: Any, batch: Batch) -> dict[str, Tensor]:
         end = batch.end.to(model.device, non_blocking=True)[:, None, None, :]  # (B, 1, 1, T)
         key = torch.arange(end.shape[-1], device=model.device)
         query = key[:, None]
-        inputs["attention_mask"] = (key == query) | ((key < query) & (query < end))  # (B, 1, T, T)
+        ancestor = (key < query) & (query < end)  # (B, 1, T, T)
+        inputs["attention_mask"] = ancestor | (key == query)  # padding sees itself, or its softmax would be NaN
         inputs["position_ids"] = positions.to(model.device, non_blocking=True)
     return inputs
 
 
 @contextmanager
-def last_mlp_from(model: Any, start: int) -> Iterator[None]:
-    """Nothing reads the last layer's output before the token `start`, so its MLP leaves image and prompt out."""
-    mlp = model.get_decoder().layers[-1].mlp
+def skip_unread_mlp(model: Any, batch: Batch) -> Iterator[None]:
+    """Nothing reads the last layer's output at the image or the prompt, so its MLP can leave them out."""
+    mlp = getattr(model.get_decoder().layers[-1], "mlp", None) if batch.shared else None
+    if mlp is None or model.training:  # in training mode, transformers may run the layer again after we have left
+        yield
+        return
+    start = int((batch.last % batch.end.shape[1]).min())  # the earliest end of a prompt in any row
     cut = mlp.register_forward_pre_hook(lambda _, inputs: inputs[0][:, start:])
     with cut, mlp.register_forward_hook(lambda _, inputs, output: F.pad(output, (0, 0, start, 0))):
         yield
@@ -166,8 +173,7 @@ def response_logprobs(model: Any, batch: Batch, chunk: int = 512, trim: bool = T
     """
     indices = batch.source, batch.target, batch.members
     source, target, members = (x.to(model.device, non_blocking=True) for x in indices)
-    trim = trim and batch.shared and not model.training  # in training mode, transformers may run the layer again
-    with last_mlp_from(model, int((batch.last % batch.end.shape[1]).min())) if trim else nullcontext():
+    with skip_unread_mlp(model, batch) if trim else nullcontext():
         hidden = model.base_model(**model_inputs(model, batch), use_cache=False).last_hidden_state  # (B, T, D)
     hidden = hidden.flatten(0, 1)[source]  # (E, D): the LM head never sees the image or the prompt
 
@@ -208,8 +214,10 @@ def can_share_rows(model: Any, turn: Turn, words: list[int]) -> bool:
             rows = row(probe, after), row(probe, before), row(probe, other)
             first = response_logprobs(model, rows[0], trim=False)[0].item()
             second, changed = (response_logprobs(model, batch)[0].item() for batch in rows[1:])
-            rounding = len(probe) * (1e-4 if model.dtype == torch.float32 else 0.2)
-            if max(abs(first - own_forward(rows[0])), abs(second - changed)) < 1e-4 and abs(first - second) < rounding:
+            matches_model = abs(first - own_forward(rows[0])) < 1e-4
+            ignores_sibling = abs(second - changed) < 1e-4
+            ignores_order = abs(first - second) < len(probe) * (1e-4 if model.dtype == torch.float32 else 0.2)
+            if matches_model and ignores_sibling and ignores_order:
                 return True
         except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:  # it rejects our row
             if out_of_memory(error):
@@ -337,7 +345,7 @@ def check_model(model: Any, encoder: Encoder, items: Iterable[Any]) -> Encoder:
 
 def compile_layers(model: Any) -> None:
     """Fuse the norms, rotations and gates between the matrix products. All layers share one compiled graph."""
-    for layer in model.get_decoder().layers[:-1]:  # the last one changes with each batch: see last_mlp_from
+    for layer in model.get_decoder().layers[:-1]:  # the last one changes with each batch: see skip_unread_mlp
         layer.compile(dynamic=True)
 
 
@@ -449,7 +457,7 @@ def encode(encoder: Encoder, image: str, inputs: dict, prompt: Any, responses: S
     except TemplateError as error:
         raise InputError(f"the model's chat template refuses the prompt: {error}") from error
     bos = [tokenizer.bos_token_id]
-    if tokenizer.encode("A")[:1] == bos != ids[:1]:  # some tokenizers add it, some templates do
+    if tokenizer.encode("A")[:1] == bos and ids[:1] != bos:  # some tokenizers add it, some templates do
         ids = bos + ids
     start = ids.index(tokenizer.convert_tokens_to_ids(processor.image_token))
     ids[start : start + 1] = inputs["input_ids"][0].tolist()
@@ -581,9 +589,8 @@ def file_hash(path: str | Path) -> str:
 
 
 def code_hash() -> str:
-    """After an edit to the code, --overwrite must not take up the work that the old code began."""
-    paths = [path for pattern in ("*.py", "extras/**/*.py") for path in sorted(Path(__file__).parent.glob(pattern))]
-    return fingerprint(list(map(file_hash, paths)))
+    """After an edit to the scripts, --overwrite must not take up the work that the old code began."""
+    return fingerprint([file_hash(Path(__file__).with_name(f"{n}.py")) for n in ("dadpo", "score", "train", "eval")])
 
 
 # ---- Runs: flags, ranks, workers, and work that survives a kill ----
@@ -802,8 +809,9 @@ def prepare_pairs(encoder: Encoder, transform: Any, tokenizer: Any, described: d
         if isinstance(both, InputError):
             results.append({"error": str(both)})
             continue
-        # CLIP reads far less than this, and its tokenizer is slow on a long word. Its <end_of_text> stays text.
-        responses = [" ".join(text.split())[:5000].replace("_of_text>", "_of_text >") for text in pair[3:]]
+        # CLIP reads far less than this, and is slow on a long word. The space keeps a literal <end_of_text> as text.
+        responses = [" ".join(text.split())[:5000] for text in (pair.chosen, pair.rejected)]
+        responses = [text.replace("_of_text>", "_of_text >") for text in responses]
         tokens = tokenizer(responses)  # (2, 77): the start of each, as in Section 5.1
         counts: dict[str, Any] = {
             "prompt_tokens": len(both[0].prompt),
@@ -916,6 +924,7 @@ def main(argv: list[str] | None = None) -> None:
     if not (args.skip_bad_rows and scored):
         refuse_rows(faults, "; the others are kept, so mend these or add --skip-bad-rows, and run again")
     write_whole(args.out, (json.dumps(row) + "\n" for row in scored))
+    (work / code_hash()).unlink(missing_ok=True)  # finished, so the next --overwrite starts anew
     if not faults:
         bad_rows.unlink(missing_ok=True)
         shutil.rmtree(work)

@@ -155,27 +155,31 @@ class Example(NamedTuple):
 
 def read_scored(args: argparse.Namespace) -> tuple[list[Example], dict]:
     """The checked rows, and how they were scored. A number that a row lacks is NaN."""
-    examples, faults, first = [], [], None
+    examples: list[Example] = []
+    faults: list[str] = []
     for where, row in score.read_records(args.data):
         scoring = score.scoring_of(row)
-        first = first or (where, scoring, "beta_hat" in row)
-        needs = [] if args.plain_dpo else ["beta_hat"] if first[2] or "beta_hat" in row else ["clip_gap", "mllm_gap"]
+        if not (examples or faults):  # the first row sets the rules for the others
+            first, first_scoring, own_beta_hat = where, scoring, "beta_hat" in row
         numbers = {key: row[key] if type(row.get(key)) in (int, float) else math.nan for key in Example._fields[6:]}
         try:
             pair = score.read_pair(where, row, str(args.images or scoring.get("images") or Path(args.data).parent))
-            if needs == ["beta_hat"] and not (first[2] and 0 <= numbers["beta_hat"] < math.inf):
-                raise InputError(f"{where}: 'beta_hat' must be a number of at least 0 on every row, or be on none")
-            if bad := [key for key in needs if not math.isfinite(numbers[key])]:
+            if args.plain_dpo:
+                pass  # it needs no scores
+            elif own_beta_hat or "beta_hat" in row:
+                if not (own_beta_hat and 0 <= numbers["beta_hat"] < math.inf):
+                    raise InputError(f"{where}: 'beta_hat' must be a number of at least 0 on every row, or be on none")
+            elif bad := [key for key in ("clip_gap", "mllm_gap") if not math.isfinite(numbers[key])]:
                 raise InputError(f"{where}: not scored: '{bad[0]}' is missing or no number; run score.py first")
-            if "clip_gap" in needs and (odd := [key for key in SCORERS if scoring.get(key) != first[1].get(key)]):
-                raise InputError(f"{where}: scored with another {odd[0]} than {first[0]}, so the gaps do not compare")
+            elif odd := [key for key in SCORERS if scoring.get(key) != first_scoring.get(key)]:
+                raise InputError(f"{where}: scored with another {odd[0]} than {first}, so the gaps do not compare")
             examples.append(Example._make([*pair, row.get("digest"), *numbers.values()]))
         except InputError as error:
             faults.append(str(error))
     score.refuse_rows(faults)
-    if first is None:
+    if not examples:
         raise InputError(f"{args.data}: no pairs")
-    return examples, first[1]
+    return examples, first_scoring
 
 
 def set_beta_hat(examples: list[Example], plain_dpo: bool) -> None:
@@ -235,6 +239,7 @@ def split_step(items: list, micro_batch_size: int) -> list[tuple[list, float]]:
     """This rank's micro-batches of a step, and their weights. Rows are dealt out by length, so ranks get even work."""
     rank, world = score.rank_and_world()
     rows = score.group_by_image(items)
+    # Two ranks take turns as 0, 1, 1, 0, ...: the one that got the longer row gets the shorter one next.
     mine = [row for i, row in enumerate(rows) if i % (2 * world) in (rank, 2 * world - 1 - rank)]
     starts = range(0, math.ceil(len(rows) / world), micro_batch_size)
     parts = [sum(mine[start : start + micro_batch_size], []) for start in starts]
@@ -321,22 +326,28 @@ def optimizer_step(optimizer: torch.optim.Optimizer, lr: float, max_grad_norm: f
 
 
 @torch.no_grad()
+def held_out_logprobs(policy: Any, reference: Any, held: list[Example], micro_batches: Iterable[MicroBatch]) -> Tensor:
+    """(policy and reference, N, 2), gathered from all ranks."""
+    found: dict[str, list] = {}
+    for micro in micro_batches:
+        both = policy(micro.batch).view(-1, 2), reference_logprobs(reference, micro)
+        if micro.weight:  # not a filler
+            found.update(zip(micro.where, torch.stack(both, dim=1).tolist()))
+    if dist.is_initialized():
+        dist.all_gather_object(parts := [found] * dist.get_world_size(), found)
+        found = {where: values for part in parts for where, values in part.items()}
+    return torch.tensor([found[example.where] for example in held]).transpose(0, 1)
+
+
 def validate(args: argparse.Namespace, step: int, policy: Any, reference: Any, held: list, prepare: Callable) -> None:
     """Section 3: write the held-out pairs' rewards, and their means by quartile under each proxy of difficulty."""
-    found: dict[str, list] = {}
     chunks = [held[i : i + args.batch_size] for i in range(0, len(held), args.batch_size)]
-    for micro in itertools.chain.from_iterable(score.prefetch(prepare, chunks, args.workers, start="spawn")):
-        both = policy(micro.batch).view(-1, 2), reference_logprobs(reference, micro)
-        found |= zip(micro.where, torch.stack(both, dim=1).tolist()) if micro.weight else {}
-    parts = [found] * score.rank_and_world()[1]
-    if dist.is_initialized():
-        dist.all_gather_object(parts, found)
-    found = {where: values for part in parts for where, values in part.items()}
-    logp, ref_logp = torch.tensor([found[e.where] for e in held]).unbind(dim=1)  # (N, 2) each
+    prepared = score.prefetch(prepare, chunks, args.workers, start="spawn")
+    logp, ref_logp = held_out_logprobs(policy, reference, held, itertools.chain.from_iterable(prepared))  # (N, 2) each
     chosen, rejected = dadpo.rewards(logp, ref_logp, args.beta).T
     rewards = {"reward_chosen": chosen, "margin": chosen - rejected}  # the paper does not say which one it plots
     gaps = torch.tensor([[e.clip_gap, e.mllm_gap] for e in held]).T
-    fused = dadpo.scorer_accuracy(gaps) @ dadpo.gaussian_normalize(gaps)  # ranks pairs as Eq. 11 does
+    fused = dadpo.scorer_accuracy(gaps) @ dadpo.gaussian_normalize(gaps)  # Eq. 11's order among these pairs
     entry: dict = {"step": step, "beta": args.beta, "accuracy": (chosen > rejected).float().mean().item()}
     pairs = {"image": [e.image for e in held], "logp": logp.tolist(), "ref_logp": ref_logp.tolist()}
     for proxy, ease in {"clip": gaps[0], "vlm": gaps[1], "fused": fused}.items():
@@ -368,20 +379,25 @@ def log_step(args: argparse.Namespace, step: int, means: dict[str, Tensor], **mo
 # ---- Checkpoints ----
 
 
-def claim(folder: Path, outputs: list[str], settings: dict, overwrite: bool, notes: dict | None = None) -> None:
-    """Make sure that what matches `outputs` in the folder came from these settings. With `notes`, record them too."""
+def check_folder(folder: Path, outputs: list[str], settings: dict, overwrite: bool) -> tuple[list[Path], dict]:
+    """Refuse a folder in which `outputs` came from other settings -> (what matches them, the settings behind it)."""
     found, record = [path for pattern in outputs for path in folder.glob(pattern)], folder / "settings.json"
     stored = score.read_json(record) if record.exists() else None
     foreign = stored is not None and not stored.keys() >= settings.keys()  # another command's folder
     if (found or foreign) and not overwrite:
         score.check_same_run(folder, stored, settings)
-    if notes is None:
-        return
+    return found, stored or {}
+
+
+def claim(folder: Path, outputs: list[str], settings: dict, overwrite: bool, notes: dict) -> None:
+    """Check the folder, empty it if told to, and record the settings with the `notes`."""
+    found, stored = check_folder(folder, outputs, settings, overwrite)
     versions = {name: version(name) for name in ("torch", "transformers", "safetensors", "pillow")}
     recorded = {"format": 1} | notes | settings | {"versions": versions | {"scripts": score.code_hash()}}
-    text = json.dumps(recorded, indent=2, default=str) + "\n"
+    text, record = json.dumps(recorded, indent=2, default=str) + "\n", folder / "settings.json"
     # A job that has --overwrite in its command, and was interrupted, resumes like any other.
-    interrupted = stored == json.loads(text) and not any(path.name in WRITTEN_LAST for path in found)
+    same = all(stored.get(key) == new for key, new in json.loads(text).items() if key not in FREE)
+    interrupted = same and stored.get("overwrite") and not any(path.name in WRITTEN_LAST for path in found)
     score.barrier()
     if score.rank_and_world()[0] == 0 and ((overwrite and not interrupted) or not found):
         record.unlink(missing_ok=True)  # first, so that a half-emptied folder passes for no one's run
@@ -496,7 +512,7 @@ def set_up(args: argparse.Namespace) -> tuple[Any, list[Example], list[Example],
         raise InputError("--out must not be the model's own folder")
     settings = {key: value for key, value in vars(args).items() if key not in FREE}
     settings["data_hash"] = score.file_hash(args.data)
-    claim(args.out, RUN_FILES, settings, args.overwrite)
+    check_folder(args.out, RUN_FILES, settings, args.overwrite)
 
     model, encoder = score.load_model(args, score.start_ranks())
     encoder = score.check_model(model, encoder, examples)
@@ -510,7 +526,8 @@ def set_up(args: argparse.Namespace) -> tuple[Any, list[Example], list[Example],
 
 def tune_layers(model: Any, checkpoint_activations: bool, compiled: bool) -> None:
     if checkpoint_activations:  # transformers' own switch does nothing in eval mode
-        for layer in model.get_decoder().layers[:-1]:  # the backward pass needs the last one's at once
+        # Not the last: the backward pass starts with it, and would run it again without score.skip_unread_mlp.
+        for layer in model.get_decoder().layers[:-1]:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
     if compiled:
         score.compile_layers(model)

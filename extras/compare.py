@@ -16,9 +16,9 @@ import numpy as np
 
 import eval as evaluation
 import score
-from eval import Benchmark, field, read_json
+from eval import Benchmark
 from extras.benchmarks.__main__ import BENCHMARKS
-from score import InputError
+from score import InputError, field, read_json
 
 
 def read_runs(folders: list[Path]) -> tuple[str, list[list[dict]]]:

@@ -59,7 +59,7 @@ def main(argv: list[str] | None = None) -> None:
     settings = evaluation.choose_model(args)
     if any(Path(path).resolve().is_relative_to(args.out.resolve()) for path in (args.adapter, args.model)):
         raise score.InputError("--out must hold neither the adapter nor the base model")
-    train.claim(args.out, train.RUN_FILES, settings, args.overwrite)
+    train.check_folder(args.out, train.RUN_FILES, settings, args.overwrite)
 
     model, encoder = score.load_model(args, torch.device("cpu"))
     train.load_adapter(model, args.adapter)

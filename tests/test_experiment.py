@@ -108,7 +108,7 @@ def test_the_experiment_on_a_tiny_model(photos, models, clip, tmp_path, monkeypa
     assert ours["Area under the gap: margin, fused"]["value"] == pytest.approx(np.mean(areas), rel=1e-3, abs=1e-4)
     assert ours["POPE-style F1"]["seeds"] == pytest.approx(f1)
     same = report.summarize(tmp_path / "out/base", {"A": [arm], "B": [arm]})["differences"]["B - A"]
-    assert all(gap == {"value": 0, "low": 0, "high": 0} for gap in same.values())  # so the resamples are paired
+    assert all(gap["value"] == gap["low"] == gap["high"] == 0 for gap in same.values())  # so the resamples are paired
 
     done = len(commands)
     call(experiment.main, *words, **flags)

@@ -165,7 +165,8 @@ def test_kept_work_is_not_used_for_a_replaced_image_or_after_overwrite(run, data
     shutil.copy(data.with_name("2.png"), data.with_name("3.png"))
     run(skip_bad_rows=True)
     run(skip_bad_rows=True, overwrite=True)
-    assert re.findall(r"(\d) were done already", capsys.readouterr().out) == ["0", "4", "0"]
+    run(skip_bad_rows=True, overwrite=True)  # the one before was not interrupted
+    assert re.findall(r"(\d) were done already", capsys.readouterr().out) == ["0", "4", "0", "0"]
 
 
 def test_a_finished_file_is_only_replaced_when_told(run, data, models):

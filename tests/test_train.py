@@ -337,3 +337,14 @@ def test_loss_and_gradients_match_trl(models, pairs, tmp_path):
     assert means["loss"].item() == pytest.approx(loss.item(), abs=1e-4)
     gradients = ({name: p.grad for name, p in weights.items()} for weights in (train.adapter_weights(model), theirs))
     assert relative_error(*gradients) < 1e-3
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_an_interrupted_overwrite_resumes_unless_the_code_has_changed(edited, scored, tmp_path, monkeypatch, capsys):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(train, "warmup_cosine", lambda step, *_: 1 / (3 - step))
+        fit(scored, tmp_path, save_every=2, overwrite=True)
+    if edited:
+        monkeypatch.setattr(score, "code_hash", lambda: "other")
+    fit(scored, tmp_path, save_every=2, overwrite=True, micro_batch_size=1)  # as after running out of memory
+    assert ("resuming after step 2" in capsys.readouterr().out) != edited

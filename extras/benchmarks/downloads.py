@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import score
-from eval import field
-from score import InputError
+from score import InputError, field
 
 
 def find_file(data: Path, *patterns: str) -> Path:

@@ -5,9 +5,10 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable
 
-from eval import SHORT, Benchmark, Question, field, llava_answers, read_answers, read_json
+from eval import SHORT, Benchmark, Question, llava_answers, read_answers
 from extras.benchmarks import counts
 from extras.benchmarks.downloads import find_file, own_images
+from score import field, read_json
 
 
 def normalise(text: str) -> str:

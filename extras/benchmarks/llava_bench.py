@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 import score
-from eval import Question, field, join, json_lines, llava_answers, percent, read_answers, read_json
+from eval import Question, join, json_lines, llava_answers, percent, read_answers
 from extras.benchmarks import counts, judged
 from extras.benchmarks.judged import Reply
-from score import InputError
+from score import InputError, field, read_json
 
 # The rest of the prompt is in rule.json. This line is in none of the benchmark's data files.
 SYSTEM = "You are a helpful and precise assistant for checking the quality of the answer."

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import score
-from eval import SHORT, Benchmark, Question, field, percent
+from eval import SHORT, Benchmark, Question, percent
 from extras.benchmarks import counts
-from score import InputError
+from score import InputError, field
 
 PERCEPTION = ["existence", "count", "position", "color", "posters", "celebrity", "scene", "landmark", "artwork", "OCR"]
 COGNITION = ["commonsense_reasoning", "numerical_calculation", "text_translation", "code_reasoning"]

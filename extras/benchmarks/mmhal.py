@@ -10,10 +10,10 @@ from functools import partial
 from pathlib import Path
 
 import score
-from eval import Question, field, read_answers
+from eval import Question, read_answers
 from extras.benchmarks import counts, judge, judged
 from extras.benchmarks.judged import Reply
-from score import InputError
+from score import InputError, field
 
 
 def rating(reply: str) -> int | None:

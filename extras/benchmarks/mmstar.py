@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import score
-from eval import Benchmark, Question, field
+from eval import Benchmark, Question
 from extras.benchmarks import counts
 from extras.benchmarks.downloads import embedded_name, find_file, unpack_images
-from score import InputError
+from score import InputError, field
 
 DIRECTLY = "\nAnswer the question directly."  # the official run's suffix for a table without option columns
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import eval as evaluation
 import score
-from eval import Benchmark, Question, field
+from eval import Benchmark, Question
 from extras.benchmarks import counts
 from extras.benchmarks.downloads import embedded_name, unpack_images
-from score import InputError
+from score import InputError, field
 
 QUESTIONS, SIZE = "obj_halbench_300_with_image.jsonl", 300
 

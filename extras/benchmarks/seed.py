@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import partial
 
-from eval import Benchmark, Question, field, json_lines, llava_answers, read_answers, read_json
+from eval import Benchmark, Question, json_lines, llava_answers, read_answers
 from extras.benchmarks import counts
 from extras.benchmarks.downloads import find_file, listed, own_images
-from score import InputError
+from score import InputError, field, read_json
 
 LETTER = "\nAnswer with the option's letter from the given choices directly."
 LETTERS = ("A", "B", "C", "D")

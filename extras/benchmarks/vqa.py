@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 
-from eval import SHORT, Benchmark, Question, field, percent, read_answers, read_json
+from eval import SHORT, Benchmark, Question, percent, read_answers
 from extras.benchmarks import counts
 from extras.benchmarks.downloads import listed
-from score import InputError
+from score import InputError, field, read_json
 
 MARKS = ';/[]"{}()=+\\_-><@`,?!'
 NUMBERS = "zero one two three four five six seven eight nine ten"

@@ -252,7 +252,7 @@ def main(args: argparse.Namespace) -> None:
     examples, alignment = read_data(args)
     settings = {key: value for key, value in vars(args).items() if key not in FREE.split()}
     settings["data_hash"] = score.fingerprint(examples)
-    train.claim(args.out, FILES, settings, args.overwrite)
+    train.check_folder(args.out, FILES, settings, args.overwrite)
     if (args.out / train.ADAPTER).exists() and not args.overwrite:
         return say(f"{args.out} was finished already; its result is in metrics.json")
 

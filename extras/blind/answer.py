@@ -73,7 +73,7 @@ def load(args: argparse.Namespace, probes: list[Query], settings: dict) -> tuple
     model, encoder, described = (*llm.load(args), {}) if args.llm else evaluation.load_policy(args, probes)
     trained = args.adapter and args.adapter / "settings.json"
     notes = {"parameters": sum(p.numel() for p in model.parameters() if not p.requires_grad)}
-    notes["alignment"] = evaluation.read_json(trained).get("alignment") if trained and trained.exists() else None
+    notes["alignment"] = score.read_json(trained).get("alignment") if trained and trained.exists() else None
     train.claim(args.out, FILES, settings | described, args.overwrite, vars(args) | notes)
     return model, encoder
 
@@ -123,7 +123,7 @@ def main(args: argparse.Namespace) -> None:
     items, photos = choose_questions(args)
     settings = {key: getattr(args, key) for key in ("llm", "dtype", "max_length", "max_new_tokens", "instruction")}
     settings |= {"questions": score.fingerprint(items)} | ({} if args.llm else evaluation.choose_model(args))
-    train.claim(args.out, FILES, settings, args.overwrite)
+    train.check_folder(args.out, FILES, settings, args.overwrite)
 
     args.out.mkdir(parents=True, exist_ok=True)
     image = black.write_image(args.out)

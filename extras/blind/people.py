@@ -10,12 +10,12 @@ from pathlib import Path
 
 import score
 import train
-from eval import SHORT, field, first_word, json_lines, refuse_ids
+from eval import SHORT, first_word, json_lines, refuse_ids
 from extras.benchmarks import vqa
 from extras.blind import equations, judged, questions, sheet
 from extras.blind.questions import Item
 from extras.blind.sheet import Response
-from score import InputError, say
+from score import InputError, field, say
 
 FILES = ["people.jsonl", "distributions.jsonl"]
 
@@ -131,7 +131,7 @@ def main(args: argparse.Namespace) -> None:
     normalise([r for r in written if not sheet.is_foreign(r.answer)], by_id)  # fail before the judge is paid
     settings = {"sheet_hash": score.fingerprint([r[1:] for r in written]), "group": args.group}
     settings["judge_model"] = args.judge_model
-    train.claim(args.out, FILES, settings, args.overwrite)
+    train.check_folder(args.out, FILES, settings, args.overwrite)
 
     responses = normalise(translate(args, written, by_id), by_id)
     if args.group == "judge":

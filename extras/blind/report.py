@@ -87,7 +87,7 @@ def main(args: argparse.Namespace) -> None:
 
     whole = read_study(args)
     settings = {"reported": score.fingerprint(whole), "embedder": args.embedder}
-    train.claim(args.out, FILES, settings, args.overwrite)
+    train.check_folder(args.out, FILES, settings, args.overwrite)
     whole = whole._replace(cosine=study.measure_cosines(args.embedder, whole.items, whole.people + whole.runs))
     train.claim(args.out, FILES, settings, args.overwrite, vars(args))
 

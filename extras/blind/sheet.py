@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import score
-from eval import field, read_json
 from extras.benchmarks import mmstar, vqa
 from extras.benchmarks.downloads import listed
 from extras.blind import questions
 from extras.blind.questions import Item
-from score import InputError
+from score import InputError, field, read_json
 
 COLUMNS = "rater", "question_id", "answer", "confidence"
 SYNONYMS = {"participant": "rater", "subject": "rater", "raterid": "rater", "questionid": "question_id"}

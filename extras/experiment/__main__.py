@@ -62,7 +62,7 @@ def evaluate(args: argparse.Namespace, run: Path, part: str, benchmark: str) -> 
     flags += ["--max-new-tokens", 4] if benchmark == "pope" else ["--max-new-tokens", args.tokens]
     flags += ["--count", len(list(photos.glob("*.jpg"))), "--prompt", data.DESCRIBE] * (benchmark == "chair")
     run_script(args, out / "metrics.json", "eval", benchmark, *flags)
-    return evaluation.read_json(out / "metrics.json")
+    return score.read_json(out / "metrics.json")
 
 
 def write_pairs(args: argparse.Namespace, photos: list[data.Photo]) -> Path:

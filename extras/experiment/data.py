@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import eval as evaluation
 import score
-from eval import field
-from score import InputError
+from score import InputError, field
 
 DESCRIBE = "Please describe this image in detail."
 

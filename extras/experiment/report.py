@@ -1,10 +1,12 @@
 """The experiment's table: each arm's mean over its seeds, and paired intervals for the differences between arms.
 
-An interval resamples the photos and the seeds together, and every arm gets the same resamples.
+An interval resamples the photos, the same ones for every arm. Three seeds are too few to resample, so each seed's own
+difference stands beside it.
 """
 
 import itertools
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -60,30 +62,37 @@ def held_out_samples(run: Path) -> tuple[dict[str, np.ndarray], dict[str, np.nda
 
 def summarize(base: Path, arms: dict[str, list[Path]]) -> dict:
     """{"arms": {arm: {metric: interval and each seed's value}}, "differences": {"B - A": {metric: interval}}}."""
-    seeds = len(next(iter(arms.values())))
-    draws = np.random.default_rng(1).multinomial(seeds, [1 / seeds] * seeds, size=RESAMPLES)
-    weights = np.concatenate([np.ones((1, seeds)), draws]).T / seeds  # (seeds, 1 + RESAMPLES)
-    runs = {"Base": [benchmark_samples(base) | held_out_samples(next(iter(arms.values()))[0])[1]] * seeds}
+    first = next(iter(arms.values()))
+    runs = {"Base": [benchmark_samples(base) | held_out_samples(first[0])[1]] * len(first)}
     runs |= {arm: [benchmark_samples(run) | held_out_samples(run)[0] for run in runs] for arm, runs in arms.items()}
-    means = {arm: {m: (weights * [run[m] for run in each]).sum(axis=0) for m in each[0]} for arm, each in runs.items()}
-    result: dict = {"arms": {}, "differences": {}}
-    for arm, metrics in means.items():
-        each = {m: [float(run[m][0]) for run in runs[arm]] for m in metrics}
-        result["arms"][arm] = {m: compare.interval(x, 95) | {"seeds": each[m]} for m, x in metrics.items()}
-    for a, b in itertools.combinations(means, 2):
-        result["differences"][f"{b} - {a}"] = {m: compare.interval(means[b][m] - x, 95) for m, x in means[a].items()}
-    return result
+    samples = {arm: {m: np.stack([run[m] for run in seeds]) for m in seeds[0]} for arm, seeds in runs.items()}
+
+    def describe(values: np.ndarray) -> dict:  # (seeds, 1 + RESAMPLES)
+        counted = {"seeds": values[:, 0].tolist(), "resamples": int(np.isfinite(values[0, 1:]).sum())}
+        return compare.interval(values.mean(axis=0), 95) | counted
+
+    return {
+        "arms": {arm: {m: describe(values) for m, values in metrics.items()} for arm, metrics in samples.items()},
+        "differences": {
+            f"{b} - {a}": {m: describe(samples[b][m] - values) for m, values in samples[a].items()}
+            for a, b in itertools.combinations(samples, 2)
+        },
+    }
 
 
 def markdown(result: dict) -> str:
     """Three tables: the arms, each arm against the base model, and the last arm against its controls."""
 
-    def table(columns: dict[str, dict], cell: str) -> str:
+    def table(columns: dict[str, dict], cell: Callable[[dict], str]) -> str:
         metrics = dict.fromkeys(metric for column in columns.values() for metric in column)
-        rows = [[m, *(cell.format(**c[m]) if m in c else "" for c in columns.values())] for m in metrics]
+        rows = [[m, *(cell(column[m]) if m in column else "" for column in columns.values())] for m in metrics]
         return "".join(f"| {' | '.join(row)} |\n" for row in [["", *columns], ["---"] * (1 + len(columns)), *rows])
 
-    last, gaps, paired = list(result["arms"])[-1], result["differences"], "{value:+.1f} [{low:+.1f}, {high:+.1f}]"
+    def with_seeds(gap: dict) -> str:
+        return f"{paired(gap)} ({', '.join(f'{value:+.1f}' for value in gap['seeds'])})"
+
+    last, gaps = list(result["arms"])[-1], result["differences"]
+    mean, paired = "{value:.1f}".format_map, "{value:+.1f} [{low:+.1f}, {high:+.1f}]".format_map
     base = {name: gap for name, gap in gaps.items() if name.endswith(" - Base")}
     controls = {name: gap for name, gap in gaps.items() if name.startswith(f"{last} - ") and name not in base}
-    return "\n".join([table(result["arms"], "{value:.1f}"), table(base, paired), table(controls, paired)])
+    return "\n".join([table(result["arms"], mean), table(base, paired), table(controls, with_seeds)])

@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import train
-from eval import read_json
 from extras.plot.held_out import check_same_pairs, is_number, read_held_out
-from score import InputError
+from score import InputError, read_json
 
 # What alters a run by rounding at most. The data counts by its hash.
 FREE = train.FREE | {"ranks", "format", "versions"}

@@ -5,8 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from eval import read_json
-from score import InputError
+from score import InputError, read_json
 
 PROXIES = {"clip": "CLIP", "vlm": "VLM", "fused": "fused"}
 REWARDS = {"margin": "margin", "chosen": "reward_chosen"}
