@@ -1,18 +1,23 @@
 """The documented commands, run on tiny models."""
 
+import doctest
 import importlib
 import json
 import re
+import shlex
 import shutil
 import subprocess
 
 import open_clip
+import pytest
+import torch
 import torch.distributed as dist
 from helpers import ROOT, TEXTS, call, read_rows, write_images, write_rows
 from test_benchmarks import DOWNLOADS
 from test_benchmarks_judged import write_llava_bench, write_mmhal
 from test_eval import amber, write_pope  # noqa: F401
 
+import dadpo
 import score
 from extras import accuracy, demo
 from extras.speed import __main__ as speed
@@ -27,10 +32,11 @@ STAND_INS = {
 
 def documented_commands(page):
     """What the shell makes of a page's code blocks: [module, arguments...] for each python and torchrun."""
-    script = "\n".join(re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL))
-    record = 'set -eu; python() { echo "$*"; }; torchrun() { shift 2; echo "$*"; }\n'
+    script = "\n".join(re.findall(r"```(?:ba)?sh\n(.*?)```", page.read_text(), re.DOTALL))
+    record = 'set -eu; python() { printf "%q " "$@"; echo; }; torchrun() { shift 2; python "$@"; }\n'
+    record += "make() { :; }; source() { :; }; pip() { :; }\n"  # set-up, which the tests' own environment has had
     lines = subprocess.run(["bash", "-c", record + script], capture_output=True, text=True, check=True).stdout
-    return [re.sub(r"^-m |\.py\b", "", line).split() for line in lines.splitlines()]
+    return [shlex.split(re.sub(r"^-m |\.py\b", "", line)) for line in lines.splitlines()]
 
 
 def write_downloads(folder, pairs):
@@ -80,6 +86,32 @@ def test_every_command_for_the_papers_tables(amber, models, clip, pairs, tmp_pat
     assert all(len(list((tmp_path / "results" / run).glob("*/metrics.json"))) == 8 for run in runs)
     live = {run for run in runs if read_rows(tmp_path / "runs" / run / "log.jsonl")[0]["live_reference"] > 0}
     assert live == {"vitl-ov", "eva-ov"} | {f"{m}-{arm}" for m in ("13b", "ov", "qwen") for arm in ("dpo", "dadpo")}
+
+
+def test_the_worked_example():
+    failed, tried = doctest.testfile(str(ROOT / "docs/method.md"), module_relative=False, encoding="utf-8")
+    assert not failed and tried > 5
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/method.md"])
+def test_the_snippets_compute_the_loss(page, scored, monkeypatch):
+    monkeypatch.chdir(scored.parent)
+    gaps = torch.tensor([[row["clip_gap"], row["mllm_gap"]] for row in read_rows(scored)]).T
+    logp, ref_logp, index = torch.tensor([[-3.0, -9.0], [-8.0, -2.0]]), torch.full((2, 2), -5.0), [4, 1]
+    names = {"json": json, "torch": torch, "F": torch.nn.functional, "dadpo": dadpo, "beta": 0.2, "gaps": gaps}
+    names |= {"logp": logp, "ref_logp": ref_logp, "index": index, "batch": index}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)), names)
+    expected = dadpo.dadpo_loss(logp, ref_logp, dadpo.difficulty_weights(gaps)[index], 0.2)
+    assert names["loss"].mean().item() == pytest.approx(expected.mean().item())
+
+
+def test_every_link_and_function_in_the_docs_exists():
+    for page in ROOT / "README.md", *ROOT.glob("docs/*.md"):
+        text = page.read_text("utf-8")
+        for link in re.findall(r"\]\((?!https:)([^)#]+)", text):
+            assert (page.parent / link).exists(), (page, link)
+        for module, name in re.findall(r"`(dadpo|score|train|eval)\.(?!py\b)(\w+)`", text):
+            assert hasattr(importlib.import_module(module), name), (page, name)
 
 
 def test_accuracy_by_column(tmp_path, capsys):

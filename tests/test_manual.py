@@ -1,0 +1,108 @@
+"""The commands of the README and the reference pages, as written, with tiny models and data under their names."""
+
+import importlib
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, read_rows, write_images, write_rows
+from PIL import Image
+from test_benchmarks import DOWNLOADS
+from test_benchmarks_judged import server, write_llava_bench, write_mmhal  # noqa: F401
+from test_convert import NATIVE
+from test_convert import write as write_download
+from test_docs import documented_commands
+from test_eval import amber, need_nltk, pope, pope_answers, write, write_coco  # noqa: F401
+
+import score
+from extras.benchmarks import __main__ as benchmarks
+
+
+def run(module, *words):
+    module = importlib.import_module(module)
+    answers = module.__name__ in ("eval", "extras.benchmarks", "extras.ask") and "--replies" not in words
+    main = module.main if hasattr(module, "main") else importlib.import_module(f"{module.__name__}.__main__").main
+    main([*words, *["--max-new-tokens", "2"] * answers])
+
+
+@pytest.fixture
+def here(models, clip, pairs, pope, tmp_path, monkeypatch):  # noqa: F811
+    """A working directory with all that the pages name. There are 20 photos, so that a tenth can be held out."""
+    monkeypatch.chdir(tmp_path)
+    for name in score.DEFAULT_MODEL, "M":
+        shutil.copytree(models("llava15"), name)
+    load_clip = score.load_clip
+    monkeypatch.setattr(score, "load_clip", lambda name, pretrained, device: load_clip(clip, pretrained, device))
+    for folder in map(Path, ["photos", "DIR", "coco/val2014"]):
+        folder.mkdir(parents=True)
+        write_images(folder)
+        for i in range(5, 20):
+            Image.new("RGB", (40, 30), (12 * i, 0, 0)).save(folder / f"{i}.png")
+    rows = [row | {"image": f"{i}.png"} for i in range(20) for row in read_rows(pairs)[i % 3 :][:2]]
+    write_rows(Path("pairs.jsonl"), rows)
+    shutil.copytree(pope, "POPE/output/coco")
+
+
+def test_the_readme_then_the_plots(here):
+    for command in documented_commands(ROOT / "README.md"):
+        run(*command)
+    assert Path("runs/dadpo-pope/metrics.json").exists()
+    for *command, out in documented_commands(ROOT / "docs/plots.md"):
+        run(*(path for word in command for path in sorted(map(str, Path().glob(word))) or [word]), out)
+    assert len(list(Path().glob("*.png"))) == 6
+
+
+def test_training_then_the_benchmarks(here, pairs, pope_answers, server, monkeypatch):  # noqa: F811
+    for command in documented_commands(ROOT / "docs/training.md"):
+        run(*command)
+    write_rows(Path("answers.jsonl"), pope_answers)
+    Image.new("RGB", (40, 30)).save("photo.jpg")
+    write_mmhal(Path("MMHal-Bench"), pairs), write_llava_bench(Path("DIR"), pairs)
+    write(Path("runs/mmhal/answers.json"), [{"image_id": f"id{i}", "model_answer": "A hat."} for i in range(3)])
+    reviews = [{"question_id": i, "category": f"llava_bench_{c}"} for i, c in enumerate(["conv", "detail", "conv"])]
+    write_rows(Path("reviews.jsonl"), [row | {"content": "8 6"} for row in reviews])
+    monkeypatch.setenv("OPENAI_API_KEY", "test")
+    for command in documented_commands(ROOT / "docs/benchmarks.md"):
+        if command[0] != "nltk.downloader":
+            run(*(server.url if "://" in word else word for word in command))
+    assert len(list(Path("runs").glob("*/metrics.json"))) == 4 and len(server.requests) == 3
+    assert len(read_rows("samples.jsonl")) == 4 * 22
+
+
+def test_the_table_of_layouts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    commands = re.findall(r"\| `([a-z-]+) (--data .*?)` \|", (ROOT / "docs/data.md").read_text("utf-8"))
+    assert len(commands) == 12
+    for layout, words in commands:
+        shutil.rmtree("FOLDER", ignore_errors=True)
+        for name in "FOLDER", "DIR", "MEDIA_DIR", "coco/train2017", "coco/val2017":
+            Path(name).mkdir(parents=True, exist_ok=True)
+        if layout == "sugarcrepe":
+            write(Path("FOLDER/swap.json"), {"0": {"filename": "1.jpg", "caption": "Two.", "negative_caption": "5."}})
+        else:
+            file = write_download(Path("FOLDER/rows"), [NATIVE[layout]])
+            words = re.sub(r"FILE\S*", str(file), words)
+        run("extras.convert", layout, *words.split(), "--out", f"{layout}.jsonl")
+        assert [row["chosen"] for row in read_rows(f"{layout}.jsonl")] == ["Two."]
+
+
+def test_the_table_of_downloads(here, pairs, amber):  # noqa: F811
+    need_nltk()
+    commands = re.findall(
+        r"^\| `python (?:-m )?(\S+?)(?:\.py)? (.*?)`", (ROOT / "docs/benchmarks.md").read_text(), re.M
+    )
+    shutil.copytree(amber, "AMBER/data"), shutil.copytree("photos", "image")
+    writers = {name: download[0] for name, download in DOWNLOADS.items()}
+    writers |= {"chair": write_coco, "mmhal": write_mmhal, "llava-bench": write_llava_bench}
+    for module, (name, *words) in ((module, shlex.split(words)) for module, words in commands):
+        shutil.rmtree("DIR", ignore_errors=True)
+        if name in writers:
+            writers[name](data := Path(words[words.index("--data") + 1]), pairs)
+            for folder in data.glob("*"):  # what a page has beside the download
+                if folder.name in ("val2014", "annotations"):
+                    shutil.copytree(folder, folder.name, dirs_exist_ok=True)
+        shutil.copytree("photos", "val2014", dirs_exist_ok=True)
+        run(module, name, *words, "--model", "M", "--out", f"results/{name}")
+    assert {path.name for path in Path("results").iterdir()} == {"pope", "amber", "chair", *benchmarks.BENCHMARKS}
