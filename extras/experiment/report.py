@@ -20,7 +20,7 @@ from extras.plot.held_out import read_held_out
 RESAMPLES = 2000
 MEASURED = {
     "chair": {"chair_s": "CHAIRs", "chair_i": "CHAIRi", "recall": "Object recall", "answer_words": "Words"},
-    "pope": {"f1": "POPE-style F1", "yes_ratio": "Answers that are yes"},
+    "pope": {"f1": "POPE-style F1", "yes_ratio": "Answers counted as yes", "unparsed": "Answers without yes or no"},
 }
 
 
@@ -91,8 +91,12 @@ def markdown(result: dict) -> str:
     def with_seeds(gap: dict) -> str:
         return f"{paired(gap)} ({', '.join(f'{value:+.1f}' for value in gap['seeds'])})"
 
+    def mean(arm: dict) -> str:
+        low, high = min(arm["seeds"]), max(arm["seeds"])
+        return f"{arm['value']:.1f}" + f" ({low:.1f} to {high:.1f})" * (low < high)
+
     last, gaps = list(result["arms"])[-1], result["differences"]
-    mean, paired = "{value:.1f}".format_map, "{value:+.1f} [{low:+.1f}, {high:+.1f}]".format_map
+    paired = "{value:+.1f} [{low:+.1f}, {high:+.1f}]".format_map
     base = {name: gap for name, gap in gaps.items() if name.endswith(" - Base")}
     controls = {name: gap for name, gap in gaps.items() if name.startswith(f"{last} - ") and name not in base}
     return "\n".join([table(result["arms"], mean), table(base, paired), table(controls, with_seeds)])
