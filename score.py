@@ -276,19 +276,25 @@ def cap_tiles(processor: Any, config: Any, max_tiles: int) -> None:
         raise InputError(f"--max-tiles does not know how to cap {type(images).__name__}; leave it out")
 
 
+def load_pretrained(model_class: Any, processor_class: Any, name: str, dtype: str, flag: str) -> tuple[Any, Any]:
+    """(model, processor), with every weight there and no code from the hub."""
+    try:
+        processor = processor_class.from_pretrained(name, trust_remote_code=False)
+        # Left alone, transformers fetches kernels from the hub and runs them, picking those for inference.
+        options = {"trust_remote_code": False, "use_kernels": False, "output_loading_info": True}
+        model, report = model_class.from_pretrained(name, dtype=dtype, **options)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot load {flag} {name}: {error!s:.1000}") from error
+    if report["missing_keys"]:
+        raise InputError(f"{name} lacks weights, which would be random: {sorted(report['missing_keys'])[:3]}")
+    return model, processor
+
+
 def load_model(args: argparse.Namespace, device: torch.device) -> tuple[Any, Encoder]:
     """The frozen VLM and its encoder. It stays in eval mode, the one switch that turns every kind of dropout off."""
     from transformers import AutoModelForImageTextToText, AutoProcessor, LlavaImageProcessor  # takes seconds
 
-    try:
-        processor = AutoProcessor.from_pretrained(args.model, trust_remote_code=False)
-        # Left alone, transformers fetches kernels from the hub and runs them, picking those for inference.
-        options = {"trust_remote_code": False, "use_kernels": False, "output_loading_info": True}
-        model, report = AutoModelForImageTextToText.from_pretrained(args.model, dtype=args.dtype, **options)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot load --model {args.model}: {error}") from error
-    if report["missing_keys"]:
-        raise InputError(f"{args.model} lacks weights, which would be random: {sorted(report['missing_keys'])[:3]}")
+    model, processor = load_pretrained(AutoModelForImageTextToText, AutoProcessor, args.model, args.dtype, "--model")
     if not (getattr(processor, "chat_template", None) and getattr(processor, "image_token", None)):
         raise InputError(f"{args.model} is not supported: its processor has no chat template or no image token")
 

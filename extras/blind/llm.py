@@ -24,14 +24,9 @@ def encode(encoder: score.Encoder, prompt: str) -> score.Turn:
 def load(args: Namespace) -> tuple[Any, score.Encoder]:
     from transformers import AutoModelForCausalLM, AutoTokenizer  # takes seconds
 
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(args.llm, trust_remote_code=False)
-        options = {"trust_remote_code": False, "use_kernels": False, "output_loading_info": True}
-        model, report = AutoModelForCausalLM.from_pretrained(args.llm, dtype=args.dtype, **options)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot load --llm {args.llm} (a VLM goes under --model): {error!s:.300}") from error
-    if report["missing_keys"] or not tokenizer.chat_template:
-        raise InputError(f"--llm {args.llm} is no chat model: it lacks weights or a chat template")
+    model, tokenizer = score.load_pretrained(AutoModelForCausalLM, AutoTokenizer, args.llm, args.dtype, "--llm")
+    if not tokenizer.chat_template:
+        raise InputError(f"--llm {args.llm} is no chat model: it lacks a chat template")
     model = model.to(score.start_ranks()).eval().requires_grad_(False)
     config = model.config.get_text_config()
     limits = args.max_length or config.max_position_embeddings, getattr(config, "sliding_window", None) or math.inf
