@@ -596,7 +596,9 @@ def file_hash(path: str | Path) -> str:
 
 def code_hash() -> str:
     """After an edit to the scripts, --overwrite must not take up the work that the old code began."""
-    return fingerprint([file_hash(Path(__file__).with_name(f"{n}.py")) for n in ("dadpo", "score", "train", "eval")])
+    # A user may keep only some of them, or run a copy under another name.
+    paths = {Path(__file__).with_name(f"{name}.py") for name in ("dadpo", "score", "train", "eval")} | {sys.argv[0]}
+    return fingerprint(sorted({file_hash(path) for path in paths if os.path.isfile(path)}))
 
 
 # ---- Runs: flags, ranks, workers, and work that survives a kill ----

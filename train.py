@@ -157,13 +157,14 @@ def read_scored(args: argparse.Namespace) -> tuple[list[Example], dict]:
     """The checked rows, and how they were scored. A number that a row lacks is NaN."""
     examples: list[Example] = []
     faults: list[str] = []
+    beside = os.path.dirname(args.data)
     for where, row in score.read_records(args.data):
         scoring = score.scoring_of(row)
         if not (examples or faults):  # the first row sets the rules for the others
             first, first_scoring, own_beta_hat = where, scoring, "beta_hat" in row
         numbers = {key: row[key] if type(row.get(key)) in (int, float) else math.nan for key in Example._fields[6:]}
         try:
-            pair = score.read_pair(where, row, str(args.images or scoring.get("images") or Path(args.data).parent))
+            pair = score.read_pair(where, row, str(args.images or scoring.get("images") or beside))
             if args.plain_dpo:
                 pass  # it needs no scores
             elif own_beta_hat or "beta_hat" in row:

@@ -89,3 +89,22 @@ def test_the_shared_row_functions_run_where_they_are_pasted(family, models, pair
     assert len(batch.inputs["input_ids"]) == 6  # for fourteen responses
     plain = plain_logprobs(model, encoder, read_pairs(pairs)).flatten()
     torch.testing.assert_close(row.response_logprobs(model, batch).double(), plain, atol=1e-3, rtol=0)
+
+
+def test_a_copy_needs_no_eval_py_and_an_edit_to_it_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.setattr(score, "__file__", shutil.copy(score.__file__, tmp_path))
+    monkeypatch.setattr(sys, "argv", [shutil.copy(train.__file__, tmp_path / "my_train.py")])
+    before = score.code_hash()
+    (tmp_path / "my_train.py").write_text("edited")
+    assert score.code_hash() != before
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_the_last_mlp_skips_the_image_unless_a_trainer_may_run_it_again(training, models, pairs):
+    model, encoder = load(models("llava15"))
+    batch, lengths = score.collate(score.encode_items(encoder, read_pairs(pairs))[0][0]), []
+    projection = model.train(training).get_decoder().layers[-1].mlp.up_proj
+    projection.register_forward_hook(lambda _, inputs, output: lengths.append(output.shape[1]))
+    trimmed, plain = (score.response_logprobs(model, batch, trim=trim) for trim in (True, False))
+    torch.testing.assert_close(trimmed, plain, atol=1e-4, rtol=0)
+    assert lengths[1] - lengths[0] == (0 if training else batch.last.min())
