@@ -238,7 +238,8 @@ LLAVA_SYSTEM = (
 LLAVA_TEMPLATE = (  # Vicuna v1, on which LLaVA-1.5 was tuned. The llava-hf template lacks its system text and its </s>.
     "{% if messages[0].role != 'system' %}" + LLAVA_SYSTEM + " {% endif %}"
     "{% for m in messages %}{% if m.role != 'system' %}{{ m.role | upper }}: {% endif %}"
-    "{% if m.content | selectattr('type', 'eq', 'image') | list %}{{ '<image>\\n' }}{% endif %}"
+    "{% if m.content is string %}{{ m.content }}{% endif %}"  # as other tools send it to a model that we saved
+    "{% for part in m.content if part.type == 'image' %}{{ '<image>\\n' }}{% endfor %}"
     "{{ m.content | selectattr('type', 'eq', 'text') | join(' ', 'text') }}"
     "{{ '</s>' if m.role == 'assistant' else ' ' }}{% endfor %}{% if add_generation_prompt %}ASSISTANT:{% endif %}"
 )
@@ -355,18 +356,20 @@ def compile_layers(model: Any) -> None:
         layer.compile(dynamic=True)
 
 
-def describe_model(model: Any, encoder: Encoder) -> dict[str, str]:
-    """What decides a log-prob, beside the tokens and the image file. Weights are hashed, since names can lie."""
-
+def hash_weights(model: torch.nn.Module) -> list[str]:
     def digest(tensor: Tensor) -> str:
         return hashlib.sha256(tensor.flatten().view(torch.uint8).cpu().numpy().data).hexdigest()
 
     with ThreadPoolExecutor() as pool:
-        weights = list(pool.map(digest, model.state_dict().values()))
+        return list(pool.map(digest, model.state_dict().values()))
+
+
+def describe_model(model: Any, encoder: Encoder) -> dict[str, str]:
+    """What decides a log-prob, beside the tokens and the image file. Weights are hashed, since names can lie."""
     config = re.sub(r'"(_name_or_path|transformers_version)": "[^"]*"', "", model.config.to_json_string())
     return {
         "dtype": str(model.dtype).removeprefix("torch."),
-        "weights": fingerprint(weights, config),
+        "weights": fingerprint(hash_weights(model), config),
         "image_settings": fingerprint(encoder.processor.image_processor.to_json_string()),
     }
 
@@ -783,15 +786,30 @@ def encode_items(encoder: Encoder, items: list) -> tuple[list[list[Turn] | Input
 # ---- Scoring ----
 
 
+def published_preprocessing(architecture: str) -> dict:
+    """For a bare weights file, to which open_clip would give OpenAI's crop and colours, even if it is a SigLIP."""
+    import open_clip
+
+    keys, tags = ("mean", "std", "interpolation", "resize_mode"), open_clip.list_pretrained_tags_by_model(architecture)
+    ways = [{f"image_{key}": open_clip.get_pretrained_cfg(architecture, tag)[key] for key in keys} for tag in tags]
+    if any(way != ways[0] for way in ways):
+        raise InputError(
+            f"published {architecture} models differ in how they prepare images, and a weights file does not say; "
+            "put it in a folder with its open_clip_config.json, and give --clip local-dir:FOLDER"
+        )
+    return ways[0] if ways else {}
+
+
 def load_clip(name: str, pretrained: str, device: torch.device) -> tuple[Any, Callable, Callable]:
     """(model, image transform, tokenizer) from open_clip."""
     import open_clip  # takes seconds
 
+    options = published_preprocessing(name.replace("/", "-")) if os.path.isfile(pretrained) else {}
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "QuickGELU mismatch")  # open_clip would go on, with wrong cosines
         try:
             tag = None if ":" in name else pretrained  # hf-hub: and local-dir: names bring their own weights
-            model, transform = open_clip.create_model_from_pretrained(name, tag, device=device)
+            model, transform = open_clip.create_model_from_pretrained(name, tag, device=device, **options)
             return model.eval(), transform, open_clip.get_tokenizer(name)
         except UserWarning as error:
             raise InputError(f"{error} Add '-quickgelu' to --clip {name}, or take it off.") from error
@@ -821,12 +839,13 @@ def prepare_pairs(encoder: Encoder, transform: Any, tokenizer: Any, described: d
         responses = [" ".join(text.split())[:5000] for text in (pair.chosen, pair.rejected)]
         responses = [text.replace("_of_text>", "_of_text >") for text in responses]
         tokens = tokenizer(responses)  # (2, 77): the start of each, as in Section 5.1
+        longest = max(len(tokenizer.encode(text, add_special_tokens=True)) for text in responses)
         counts: dict[str, Any] = {
             "prompt_tokens": len(both[0].prompt),
             "chosen_tokens": len(both[0].response),
             "rejected_tokens": len(both[1].response),
             "mllm_cut": any(turn.response[-1] != encoder.end_of_turn for turn in both),
-            "clip_cut": not torch.equal(tokens, tokenizer(responses, tokens.shape[1] + 1)[:, :-1]),
+            "clip_cut": longest > tokens.shape[1],
             "clip_identical": torch.equal(*tokens),
         }
         results.append(counts | {"digest": pair_digest(described, *both)})
@@ -907,8 +926,10 @@ def main(argv: list[str] | None = None) -> None:
     clip, transform, tokenizer = load_clip(args.clip, args.clip_pretrained, device)
     model, encoder = load_model(args, device)
     scoring |= describe_model(model, encoder)
+    if args.clip.startswith("local-dir:") or os.path.isfile(args.clip_pretrained):  # unlike a tag, it can be replaced
+        scoring["clip_weights"] = fingerprint(hash_weights(clip), clip.visual.preprocess_cfg)
     if finished:
-        check_same_run(args.out, finished, scoring)
+        check_same_run(args.out, scoring | finished, scoring)  # in what the file records
     if finished and not bad_rows.exists():  # rows that were skipped get another try
         return say(summarize([row for _, row in read_records(args.out)]) + f"\n{args.out} was finished already")
     encoder = check_model(model, encoder, pairs)

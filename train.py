@@ -45,7 +45,7 @@ WRITTEN_LAST = ADAPTER, "config.json", "metrics.json"  # by training, full fine-
 # These may change on a resume: they alter the weights by rounding at most.
 FREE = {"out", "data", "images", "overwrite", "workers", "micro_batch_size", "live_reference", "compile"}
 FREE |= {"checkpoint_activations", "save_every", "eval_every"}
-SCORERS = "model", "clip", "clip_pretrained", "max_tiles", "max_length"  # gaps compare only if these agree
+SCORERS = "model", "clip", "clip_pretrained", "clip_weights", "max_tiles", "max_length"  # must agree among the rows
 
 # ---- LoRA ----
 
@@ -129,7 +129,13 @@ def load_weights(weights: dict[str, Tensor], path: Path) -> None:
 def load_adapter(model: Any, folder: Path) -> None:
     """Put a saved adapter on the model, unmerged: in bfloat16, merging would round most of it away."""
     config = score.read_json(path := folder / "adapter_config.json")
-    if variants := [key for key in ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern") if config.get(key)]:
+    # Some of PEFT's variants save the same tensors as plain LoRA, but compute otherwise or alter the base weights.
+    keys = "use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens", "layer_replication"
+    variants = [key for key in keys if config.get(key)]
+    start = config.get("init_lora_weights", True)
+    if start not in (True, False, "gaussian", "orthogonal", "eva", "mica", "nora"):
+        variants.append(f"init_lora_weights {start}")
+    if variants:
         raise InputError(f"{folder} uses {variants[0]}, and only plain LoRA is supported")
     rank, alpha = score.field(path, config, "r", kind=int), score.field(path, config, "lora_alpha", kind=int | float)
     inject_lora(model, rank, alpha, config.get("modules_to_save") or ())

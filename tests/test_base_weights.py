@@ -21,6 +21,7 @@ from helpers import (
     relative_error,
     shared_logprobs,
 )
+from transformers import AutoProcessor
 
 import dadpo
 import score
@@ -112,6 +113,15 @@ def test_with_the_projector_the_stored_reference_equals_the_live_one(scored, tmp
     assert stored == pytest.approx(live, abs=1e-2)
     with pytest.raises(score.InputError, match="trains was lora and projector, is lora"):
         call(train.main, data=scored, out=tmp_path / "stored", **RECIPE)
+
+
+def test_an_exported_llava_takes_messages_as_other_tools_send_them(scored, tmp_path):
+    call(train.main, data=scored, out=tmp_path / "run")
+    call(merge.main, adapter=tmp_path / "run", out=tmp_path / "merged")
+    processor = AutoProcessor.from_pretrained(tmp_path / "merged")
+    for content in "<image>\nWhat?", [{"type": "image"}, {"type": "text", "text": "What?"}]:
+        text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+        assert text == f"{score.LLAVA_SYSTEM} USER: <image>\nWhat? ASSISTANT:"
 
 
 def test_a_merged_model_keeps_an_update_that_bfloat16_would_lose(scored, models, pairs, tmp_path, capsys):

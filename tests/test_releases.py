@@ -38,7 +38,7 @@ for name, unit, argv, finished, stopped in json.loads(sys.argv[1]):
 
 
 @pytest.fixture(scope="module", params=RELEASES)
-def old(request, tmp_path_factory, models, clip, pairs):
+def old(request, tmp_path_factory, models, pairs):
     folder = tmp_path_factory.mktemp("release")
     for name in "dadpo.py", "score.py", "train.py", "eval.py":
         command = ["git", "show", f"{RELEASES[request.param]}:{name}"]
@@ -47,7 +47,7 @@ def old(request, tmp_path_factory, models, clip, pairs):
         (folder / name).write_bytes(shown.stdout)
     pope = {"data": write_pope(folder / "pope"), "images": pairs.parent, "adapter": folder / "train-finished"}
     argv = {
-        score: command_line(data=pairs, model=models("llava15"), clip=clip, micro_batch_size=1),
+        score: command_line(data=pairs, model=models("llava15"), clip="ViT-B-32-quickgelu", micro_batch_size=1),
         train: command_line(data=folder / "score-finished", batch_size=2, lr=1e-3, save_every=2),
         evaluation: command_line("pope", **pope, micro_batch_size=1, max_new_tokens=4),
     }

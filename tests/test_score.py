@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import open_clip
@@ -11,9 +12,11 @@ import pytest
 import torch
 from helpers import call, launch, load, plain_logprobs, read_pairs, read_rows, write_pairs, write_rows
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 import dadpo
 import score
+import train
 from score import InputError
 
 NUMBERS = "clip_chosen", "clip_rejected", "clip_gap", "logp_chosen", "logp_rejected", "mllm_gap"
@@ -190,6 +193,44 @@ def test_a_user_sees_one_message_and_no_traceback(data):
 def test_a_quickgelu_mismatch_is_an_error():
     with pytest.raises(InputError, match="QuickGELU mismatch"):
         score.load_clip("ViT-B-32", "openai", torch.device("cpu"))
+
+
+def test_a_weights_file_gets_the_preprocessing_of_its_architecture(clip, data, monkeypatch):
+    folder = Path(clip.removeprefix("local-dir:"))
+    config = json.loads((folder / "open_clip_config.json").read_text())["model_cfg"]
+    monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "ViT-B-16-SigLIP", config)  # its name, at a tiny size
+    monkeypatch.setattr(open_clip, "get_tokenizer", lambda name: None)  # SigLIP's is a download
+    weights, image = str(folder / "open_clip_model.safetensors"), Image.open(data.with_name("3.png"))
+    _, transform, _ = score.load_clip("ViT-B-16-SigLIP", weights, torch.device("cpu"))
+    squashed = torch.tensor(np.array(image.resize((32, 32), Image.BICUBIC))).permute(2, 0, 1)
+    torch.testing.assert_close(transform(image), squashed / 127.5 - 1)
+    with pytest.raises(InputError, match="differ in how they prepare images.*local-dir:"):
+        score.load_clip("ViT-H-14-quickgelu", weights, torch.device("cpu"))
+
+
+def test_clip_weights_replaced_under_their_name_are_not_mixed(run, data, clip, tmp_path):
+    folder = shutil.copytree(clip.removeprefix("local-dir:"), tmp_path / "clip")
+    local, image = f"local-dir:{folder}", (tmp_path / "4.png").read_bytes()
+    before = run(clip=local, out=tmp_path / "before.jsonl")
+    (tmp_path / "4.png").write_bytes(b"")
+    with pytest.raises(InputError, match="the others are kept"):
+        run(clip=local)
+    (tmp_path / "4.png").write_bytes(image)
+    weights = load_file(path := folder / "open_clip_model.safetensors")
+    save_file({name: -x if name == "text_projection" else x.clone() for name, x in weights.items()}, path)
+
+    after = run(clip=local)
+    torch.testing.assert_close(numbers(after)[:, :3], -numbers(before)[:, :3])
+    with pytest.raises(InputError, match="clip_weights was"):
+        run(clip=local, out=before)
+    both = write_rows(tmp_path / "both.jsonl", read_rows(before) + read_rows(after))
+    with pytest.raises(InputError, match="line 8: scored with another clip_weights"):
+        call(train.main, data=both, out=tmp_path / "run")
+
+
+def test_clip_cut_starts_one_token_past_the_limit(run, data):
+    rows = [read_rows(data)[0] | {"chosen": "dog " * words} for words in (75, 76)]  # and CLIP's start and end
+    assert [row["clip_cut"] for row in read_rows(run(data=write_rows(data, rows)))] == [False, True]
 
 
 def test_clip_without_weights_is_an_error(clip, tmp_path):

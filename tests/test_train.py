@@ -305,6 +305,28 @@ def test_peft_loads_the_adapter_and_gives_our_logits(family, scored, models, pai
         assert torch.equal(ours(**inputs).logits, base)
 
 
+@pytest.mark.parametrize("start", [True, "gaussian", "orthogonal", "mica", "nora", "pissa", "olora", "alora"])
+def test_pefts_own_adapters_give_its_logits_or_are_refused(start, models, tmp_path):
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    options = {"init_lora_weights": start}
+    if start == "alora":
+        options = {"alora_invocation_tokens": [330], "task_type": "CAUSAL_LM"}
+    config = LoraConfig(r=4, lora_alpha=8, target_modules=r".*language_model.*_proj", **options)
+    trained, ours = get_peft_model(load(models("llava15"))[0], config), load(models("llava15"))[0]
+    for name, weight in trained.named_parameters():
+        if "lora_" in name:
+            torch.nn.init.normal_(weight, std=0.05)
+    trained.save_pretrained(tmp_path)
+    if start in ("pissa", "olora", "alora"):
+        with pytest.raises(InputError, match=f"{start}.*only plain LoRA"):
+            train.load_adapter(ours, tmp_path)
+        return
+    train.load_adapter(ours, tmp_path)
+    theirs, ids = PeftModel.from_pretrained(load(models("llava15"))[0], tmp_path), torch.tensor([[1, 300, 330, 340]])
+    torch.testing.assert_close(ours(input_ids=ids).logits, theirs(input_ids=ids).logits, atol=1e-4, rtol=0)
+
+
 def test_an_adapter_for_another_model_is_refused(baseline, models):
     with pytest.raises(InputError, match="does not fit"):
         train.load_adapter(load(models("smolvlm"))[0], baseline)
