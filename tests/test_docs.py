@@ -40,16 +40,17 @@ def documented_commands(page):
 
 
 def write_downloads(folder, pairs):
-    for images in "data/images", "bench/val2014", "bench/amber/image":
+    for images in "data/images/coco/train2017", "data/mdpo/images", "bench/val2014", "bench/amber/image":
         (folder / images).mkdir(parents=True)
         write_images(folder / images)
     texts = [(f"{i % 5}.png", *row) for i, row in enumerate(TEXTS * 2) if isinstance(row[0], str)]
     layouts = {"bpo": [], "mdpo": [], "llava_7b_v1_preference": []}
     for image, prompt, chosen, rejected in texts:
         completions = [{"response": chosen, "score": 1}, {"response": rejected, "score": 0}]
-        layouts["bpo"].append({"image": image, "prompt": prompt, "completions": completions})
+        layouts["bpo"].append({"image": f"coco/train2017/{image}", "prompt": prompt, "completions": completions})
         templated = f"{score.LLAVA_SYSTEM} USER: <image>\n{prompt} ASSISTANT:"
-        layouts["mdpo"].append({"img_path": image, "prompt": templated, "chosen": chosen, "rejected": rejected})
+        responses = {"chosen": chosen, "rejected": rejected}
+        layouts["mdpo"].append({"img_path": f"images/{image}", "prompt": templated} | responses)
         turns = [{"from": "human", "value": f"<image>\n{prompt}"}, {"from": "gpt", "value": "-"}]
         outputs = {"output_1": {"value": chosen}, "output_2": {"value": rejected}, "preference": 1}
         layouts["llava_7b_v1_preference"].append({"image": image, "conversations": turns} | outputs)
