@@ -44,6 +44,8 @@ def read_runs(folders: list[Path]) -> tuple[str, list[list[dict]]]:
             )
         if any("unjudged" in counts for counts in runs[-1]):
             raise InputError(f"{folder} has not been judged yet")
+    if len(runs[0]) < 2:
+        raise InputError(f"{folders[0]} has one image, so all resamples are alike and any difference would seem real")
     return names[0], runs
 
 
@@ -124,8 +126,10 @@ def main(argv: list[str] | None = None) -> None:
     result = compare(args.folders, args.resamples, args.level, args.seed)
     print(format_table(result, args.groups))
     metrics = [read_json(folder / "metrics.json") for folder in args.folders]
-    for key in "judge", "rules":
-        if len(values := {str(run.get(key)) for run in metrics}) > 1:
+    # A file of answers does not say how it was made.
+    answered = [settings for settings in map(score.read_settings, args.folders) if not settings.get("answers")]
+    for key, runs in {"judge": metrics, "rules": metrics, "max_tiles": answered, "max_new_tokens": answered}.items():
+        if len(values := {str(run.get(key)) for run in runs}) > 1:
             print(f"note: the runs differ in their {key} ({', '.join(sorted(values))}), which alone changes a score")
     if any(run.get("subset") for run in metrics):
         print("note: these are scores on a subset")

@@ -1,11 +1,12 @@
 """extras.compare against intervals that are known in closed form."""
 
 import math
+import re
 
 import pytest
 import test_benchmarks
 from helpers import call, write_rows
-from test_eval import evaluate, read
+from test_eval import evaluate, read, write_pope
 
 from extras import compare
 from score import InputError
@@ -64,6 +65,20 @@ def test_every_benchmark_survives_resamples_that_lack_a_group(name, pairs, tmp_p
     del metrics["questions"], metrics["subset"]
     assert {key: interval["value"] for key, interval in intervals.items()} == pytest.approx(compare.flatten(metrics))
     assert all(interval["low"] <= interval["high"] for interval in intervals.values())
+
+
+def test_one_image_gives_no_interval(run):
+    last = (IMAGES - 1) * EACH
+    with pytest.raises(InputError, match="has one image"):
+        compare.compare([run("wrong", [], first=last), run("right", [IMAGES - 1], first=last)])
+
+
+def test_runs_that_answered_under_other_settings_get_a_note(models, pairs, tmp_path, capsys):
+    flags = {"data": write_pope(tmp_path / "pope"), "images": pairs.parent, "model": models("smolvlm")}
+    for tiles in 1, 4:
+        evaluate("pope", tmp_path / str(tiles), max_tiles=tiles, max_new_tokens=1, **flags)
+    call(compare.main, tmp_path / "1", tmp_path / "4", resamples=10)
+    assert re.findall("differ in their (.*), which", capsys.readouterr().out) == ["max_tiles (1, 4)"]
 
 
 def test_other_questions_and_other_benchmarks_are_refused(run, pairs, tmp_path):
