@@ -147,14 +147,12 @@ def model_flags(description: str | None) -> argparse.ArgumentParser:
 def choose_model(args: argparse.Namespace) -> dict:
     """Fill in what the run folder knows, and return the settings that decide an answer. Loads nothing."""
     if args.adapter and not (args.adapter / train.ADAPTER).exists():
-        raise InputError(f"{args.adapter} has no {train.ADAPTER}; give a fully fine-tuned model as --model")
-    folder = args.adapter or Path(args.model or score.DEFAULT_MODEL)
-    trained = read_json(folder / "settings.json") if (folder / "settings.json").exists() else {}
+        whole = "; it is a whole model, for --model" * (args.adapter / "config.json").exists()
+        raise InputError(f"there is no {args.adapter / train.ADAPTER}{whole}")
+    trained = score.read_settings(args.adapter or Path(args.model or score.DEFAULT_MODEL))
     if args.adapter:
-        config = read_json(path := folder / "adapter_config.json")
+        config = read_json(path := args.adapter / "adapter_config.json")
         trained["model"] = trained.get("model") or field(path, config, "base_model_name_or_path")
-    elif trained.get("adapter_hash") and args.dtype == "bfloat16":
-        raise InputError(f"{folder} is merged, and bfloat16 would round its update away; use --dtype float32")
     args.model = args.model or trained.get("model") or score.DEFAULT_MODEL
     args.max_tiles = args.max_tiles or trained.get("max_tiles")
     for key in ["model", "max_tiles"] if args.adapter else []:

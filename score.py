@@ -285,7 +285,8 @@ def load_pretrained(model_class: Any, processor_class: Any, name: str, dtype: st
         options = {"trust_remote_code": False, "use_kernels": False, "output_loading_info": True}
         model, report = model_class.from_pretrained(name, dtype=dtype, **options)
     except (OSError, ValueError) as error:
-        raise InputError(f"cannot load {flag} {name}: {error!s:.1000}") from error
+        where = "" if os.path.isdir(name) else " from the hub, and there is no such folder"
+        raise InputError(f"cannot load {flag} {name}{where}: {error!s:.1000}") from error
     if report["missing_keys"]:
         raise InputError(f"{name} lacks weights, which would be random: {sorted(report['missing_keys'])[:3]}")
     return model, processor
@@ -295,6 +296,11 @@ def load_model(args: argparse.Namespace, device: torch.device) -> tuple[Any, Enc
     """The frozen VLM and its encoder. It stays in eval mode, the one switch that turns every kind of dropout off."""
     from transformers import AutoModelForImageTextToText, AutoProcessor, LlavaImageProcessor  # takes seconds
 
+    folder = Path(args.model)
+    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        raise InputError(f"{folder} is an adapter: evaluate it as --adapter, or make a model with extras.merge")
+    if args.dtype == "bfloat16" and read_settings(folder).get("dtype") == "float32":
+        raise InputError(f"{folder} was made in float32, and bfloat16 would round its update away; use --dtype float32")
     model, processor = load_pretrained(AutoModelForImageTextToText, AutoProcessor, args.model, args.dtype, "--model")
     if not (getattr(processor, "chat_template", None) and getattr(processor, "image_token", None)):
         raise InputError(f"{args.model} is not supported: its processor has no chat template or no image token")
@@ -534,6 +540,11 @@ def read_json(path: Path) -> dict:
     return content
 
 
+def read_settings(folder: Path) -> dict:
+    """What the command that wrote a folder recorded there, if anything."""
+    return read_json(folder / "settings.json") if (folder / "settings.json").exists() else {}
+
+
 def field(where: object, row: Any, *names: str, kind: Any = str) -> Any:
     """The first of `names` that the row has."""
     name = next((name for name in names if isinstance(row, dict) and name in row), None)
@@ -674,8 +685,8 @@ def run(main: Callable[[], object]) -> None:
         dist.destroy_process_group()
 
 
-def check_same_run(out: str | Path, stored: dict | None, settings: dict) -> None:
-    if stored is None:
+def check_same_run(out: str | Path, stored: dict, settings: dict) -> None:
+    if not stored:
         raise InputError(f"{out} holds results that this command did not write; choose another --out, or --overwrite")
     changes = [f"{key} was {stored.get(key)}, is {new}" for key, new in settings.items() if stored.get(key) != new]
     if changes:
@@ -917,9 +928,9 @@ def main(argv: list[str] | None = None) -> None:
         raise InputError(f"{args.data}: no pairs")
     names = "model", "images", "max_tiles", "max_length", "dtype", "clip", "clip_pretrained"
     scoring, data = {"format": 1} | {name: getattr(args, name) for name in names}, {"data": file_hash(args.data)}
-    finished, bad_rows = None, Path(f"{args.out}.bad-rows.txt")
+    finished: dict = {}
     if args.out.exists() and not args.overwrite:
-        finished = next((scoring_of(row) for _, row in read_records(args.out)), None) or None
+        finished = next((scoring_of(row) for _, row in read_records(args.out)), {})
         check_same_run(args.out, finished, scoring | data)
 
     device = start_ranks()
@@ -930,6 +941,7 @@ def main(argv: list[str] | None = None) -> None:
         scoring["clip_weights"] = fingerprint(hash_weights(clip), clip.visual.preprocess_cfg)
     if finished:
         check_same_run(args.out, scoring | finished, scoring)  # in what the file records
+    bad_rows = Path(f"{args.out}.bad-rows.txt")
     if finished and not bad_rows.exists():  # rows that were skipped get another try
         return say(summarize([row for _, row in read_records(args.out)]) + f"\n{args.out} was finished already")
     encoder = check_model(model, encoder, pairs)

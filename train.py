@@ -126,6 +126,12 @@ def load_weights(weights: dict[str, Tensor], path: Path) -> None:
         weight.copy_(stored[name])
 
 
+def base_hash(model: Any) -> str:
+    """Of a sample of the weights under LoRA. Rounded to bfloat16, they are the same whatever --dtype loaded them."""
+    layers = [module for module in model.get_decoder().modules() if type(module) is nn.Linear]
+    return score.fingerprint(sorted(layer.weight[0, :1024].bfloat16().tolist() for layer in layers))
+
+
 def load_adapter(model: Any, folder: Path) -> None:
     """Put a saved adapter on the model, unmerged: in bfloat16, merging would round most of it away."""
     config = score.read_json(path := folder / "adapter_config.json")
@@ -137,6 +143,11 @@ def load_adapter(model: Any, folder: Path) -> None:
         variants.append(f"init_lora_weights {start}")
     if variants:
         raise InputError(f"{folder} uses {variants[0]}, and only plain LoRA is supported")
+    trained = score.read_settings(folder)
+    if trained.get("base_hash") not in (None, base_hash(model)):
+        if trained.get("model") == model.name_or_path:
+            raise InputError(f"{model.name_or_path} has changed since {folder} was trained on it; give the old --model")
+        say(f"note: {model.name_or_path} has other weights than those that {folder} was trained on")
     rank, alpha = score.field(path, config, "r", kind=int), score.field(path, config, "lora_alpha", kind=int | float)
     inject_lora(model, rank, alpha, config.get("modules_to_save") or ())
     load_weights(adapter_weights(model), folder / ADAPTER)
@@ -388,12 +399,14 @@ def log_step(args: argparse.Namespace, step: int, means: dict[str, Tensor], **mo
 
 def check_folder(folder: Path, outputs: list[str], settings: dict, overwrite: bool) -> tuple[list[Path], dict]:
     """Refuse a folder in which `outputs` came from other settings -> (what matches them, the settings behind it)."""
-    found, record = [path for pattern in outputs for path in folder.glob(pattern)], folder / "settings.json"
-    stored = score.read_json(record) if record.exists() else None
-    foreign = stored is not None and not stored.keys() >= settings.keys()  # another command's folder
+    found, stored = [path for pattern in outputs for path in folder.glob(pattern)], score.read_settings(folder)
+    foreign = stored and not stored.keys() >= settings.keys()  # another command's folder
+    left = [name for name in (*WRITTEN_LAST, "log.jsonl") if (folder / name).exists() and folder / name not in found]
+    if foreign and left:  # even --overwrite would only take their settings.json away
+        raise InputError(f"{folder} holds another command's {left[0]}; choose another --out")
     if (found or foreign) and not overwrite:
         score.check_same_run(folder, stored, settings)
-    return found, stored or {}
+    return found, stored
 
 
 def claim(folder: Path, outputs: list[str], settings: dict, overwrite: bool, notes: dict) -> None:
@@ -524,7 +537,7 @@ def set_up(args: argparse.Namespace) -> tuple[Any, list[Example], list[Example],
     model, encoder = score.load_model(args, score.start_ranks())
     encoder = score.check_model(model, encoder, examples)
     described = score.describe_model(model, encoder)
-    claim(args.out, RUN_FILES, settings | described, args.overwrite, vars(args))
+    claim(args.out, RUN_FILES, settings | described, args.overwrite, vars(args) | {"base_hash": base_hash(model)})
     changed = [key for key, value in described.items() if scoring.get(key) != value]
     why = "--live-reference" if args.live_reference else changed and f"scored with other {', '.join(changed)}"
     say(f"reference: live ({why})" if why else "reference: stored, but live for a pair whose text or image has changed")

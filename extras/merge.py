@@ -3,7 +3,7 @@
     python -m extras.merge --adapter RUN --out FOLDER
 
 The result is float32. DPO moves a weight of 0.02 by about 5e-5, and bfloat16's step there is 1.2e-4, so load it in
-float32 or float16; the command prints how much of the update each precision would lose.
+float32, or in other tools in float16. The command prints how much of the update each precision would lose.
 """
 
 import argparse
@@ -44,6 +44,7 @@ def save_model(model: Any, processor: Any, out: Path, state_dict: dict | None = 
     model.save_pretrained(unfinished, state_dict=state_dict)
     processor.save_pretrained(unfinished)
     for path in sorted(unfinished.iterdir(), key=lambda path: path.name == "config.json"):
+        shutil.copymode(unfinished / "config.json", path)  # safetensors lets only the owner read its files
         os.replace(path, out / path.name)
     unfinished.rmdir()
 

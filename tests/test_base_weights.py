@@ -136,5 +136,8 @@ def test_a_merged_model_keeps_an_update_that_bfloat16_would_lose(scored, models,
     assert float(capsys.readouterr().out.split("float16, ")[1].split("%")[0]) > 100
     with pytest.raises(score.InputError, match="bfloat16 would round"):
         call(ask.main, model=tmp_path / "merged", dtype="bfloat16", images=pairs.parent / "0.png", prompt="What?")
+    with pytest.raises(score.InputError, match="bfloat16 would round"):
+        call(train.main, data=scored, model=tmp_path / "merged", dtype="bfloat16", out=tmp_path / "second-round")
+    assert len({path.stat().st_mode for path in (tmp_path / "merged").iterdir()}) == 1  # the weights are no secret
     with pytest.raises(score.InputError, match="neither"):
         call(merge.main, adapter=tmp_path / "run", out=models("llava15"), overwrite=True)

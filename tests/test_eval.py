@@ -342,6 +342,14 @@ def test_missing_images_stop_the_run_unless_a_subset_is_asked_for(models, pairs,
         evaluate("pope", tmp_path / "part", subset=True, **flags | {"max_new_tokens": 2})
 
 
+def test_overwrite_does_not_take_a_training_runs_settings(scored, pairs, pope, tmp_path):
+    call(train.main, data=scored, out=(run := tmp_path / "run"))
+    before = read(run / "settings.json")
+    with pytest.raises(InputError, match="holds another command's adapter_model"):
+        evaluate("pope", run, data=pope, images=pairs.parent, adapter=run, overwrite=True)
+    assert read(run / "settings.json") == before
+
+
 def test_a_stopped_run_and_two_ranks_give_the_files_of_a_plain_run(models, pairs, pope, tmp_path, monkeypatch):
     flags = {"data": pope, "images": pairs.parent, "model": models("llava15"), "max_new_tokens": 4}
     flags["micro_batch_size"] = 1

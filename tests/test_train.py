@@ -327,6 +327,28 @@ def test_pefts_own_adapters_give_its_logits_or_are_refused(start, models, tmp_pa
     torch.testing.assert_close(ours(input_ids=ids).logits, theirs(input_ids=ids).logits, atol=1e-4, rtol=0)
 
 
+def test_an_adapter_knows_its_base_weights_in_any_precision(scored, models, tmp_path, capsys):
+    base = str(shutil.copytree(models("llava15"), tmp_path / "base"))
+    fit(scored, tmp_path / "run", model=base, epochs=1)
+    for model in load(base, dtype="bfloat16")[0], load(models("llava15"))[0]:  # and under another name
+        train.load_adapter(model, tmp_path / "run")
+    assert "note" not in capsys.readouterr().out
+
+    other = load(models("llava15"))[0]
+    other.get_decoder().layers[1].mlp.down_proj.weight.mul_(1.1)
+    for folder in base, tmp_path / "elsewhere":
+        other.save_pretrained(shutil.copytree(models("llava15"), folder, dirs_exist_ok=True))
+    with pytest.raises(InputError, match="base has changed since .*run was trained on it"):
+        train.load_adapter(load(base)[0], tmp_path / "run")
+    train.load_adapter(load(str(tmp_path / "elsewhere"))[0], tmp_path / "run")  # only an explicit --model gets here
+    assert "elsewhere has other weights" in capsys.readouterr().out
+
+
+def test_an_adapter_given_as_a_model_is_named_as_one(baseline):
+    with pytest.raises(InputError, match="is an adapter: evaluate it as --adapter"):
+        load(str(baseline))
+
+
 def test_an_adapter_for_another_model_is_refused(baseline, models):
     with pytest.raises(InputError, match="does not fit"):
         train.load_adapter(load(models("smolvlm"))[0], baseline)

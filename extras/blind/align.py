@@ -260,7 +260,8 @@ def main(args: argparse.Namespace) -> None:
     path = black.write_image(args.out)
     model, encoder = score.load_model(args, score.start_ranks())
     settings |= score.describe_model(model, encoder)
-    train.claim(args.out, FILES, settings, args.overwrite, vars(args) | {"alignment": alignment})
+    notes = {"alignment": alignment, "base_hash": train.base_hash(model)}
+    train.claim(args.out, FILES, settings, args.overwrite, vars(args) | notes)
     ids = {name: [example.where for example in part] for name, part in examples.items()}
     score.write_whole(args.out / "split.json", [json.dumps(ids) + "\n"])
     with black.encoded_once(model):

@@ -71,9 +71,8 @@ def choose_questions(args: argparse.Namespace) -> tuple[list[Item], dict[str, st
 def load(args: argparse.Namespace, probes: list[Query], settings: dict) -> tuple[Any, score.Encoder]:
     """Load the model, and record with the settings what a report needs to know of it."""
     model, encoder, described = (*llm.load(args), {}) if args.llm else evaluation.load_policy(args, probes)
-    trained = args.adapter and args.adapter / "settings.json"
     notes = {"parameters": sum(p.numel() for p in model.parameters() if not p.requires_grad)}
-    notes["alignment"] = score.read_json(trained).get("alignment") if trained and trained.exists() else None
+    notes["alignment"] = score.read_settings(args.adapter).get("alignment") if args.adapter else None
     train.claim(args.out, FILES, settings | described, args.overwrite, vars(args) | notes)
     return model, encoder
 

@@ -12,7 +12,7 @@ from extras.benchmarks import vqa
 from extras.blind import questions, similarity
 from extras.blind.questions import Item
 from extras.blind.sheet import Response
-from score import InputError, read_json, say
+from score import InputError, read_settings, say
 
 CONDITIONS = "sighted", "blind", "instructed"
 
@@ -34,7 +34,7 @@ class Study(NamedTuple):
 
 def read_run(folder: Path, items: list[Item]) -> Subject:
     """A folder of answer files. Those to a benchmark that `items` has nothing of are not read."""
-    settings = read_json(folder / "settings.json") if (folder / "settings.json").exists() else {}
+    settings = read_settings(folder)
     asked: list[Any] = items  # join needs only a question's id and prompt
     others = tuple(f"{name}:" for name in questions.BENCHMARKS.keys() - questions.by_benchmark(items))
     answers = {}
