@@ -3,7 +3,7 @@
     python -m extras.merge --adapter RUN --out FOLDER
 
 The result is float32. DPO moves a weight of 0.02 by about 5e-5, and bfloat16's step there is 1.2e-4, so load it in
-float32, or in other tools in float16. The command prints how much of the update each precision would lose.
+float32. The command prints how much of the update float16 and bfloat16 would lose.
 """
 
 import argparse
