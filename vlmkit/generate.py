@@ -138,6 +138,7 @@ def read_prompts(
     return rows, hidden.flatten(0, 1)[row_by_row.to(model.device)]
 
 
+@torch.inference_mode()  # a step is mostly small operations, and this makes each of them cheaper
 def step(
     model: Model, decoder: Callable, cache: KVCache, rows: list[Row], fixed_shape: bool
 ) -> Tensor:

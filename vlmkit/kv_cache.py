@@ -132,18 +132,25 @@ class KVCache:
         self.keys[layer][row, :, column] = key[:, :, 0]
         self.values[layer][row, :, column] = value[:, :, 0]
 
-        # All queries of a row and a key head go together, so each key is read once, and not copied.
         rows, _, queries, columns = attention_mask.shape
         tokens, heads, _, width = key.shape
         group = query.shape[1] // heads
-        grid = query.new_zeros(rows, heads, queries // group, group, width)  # (R, H, K, G, D)
-        grid[row, :, slot] = query.reshape(tokens, heads, group, width)
+        slots = queries // group
+        has_empty_slots = tokens < rows * slots
+        if has_empty_slots:
+            grid = query.new_zeros(rows, slots, *query.shape[1:])
+            query = grid.index_put_((row, slot), query)
+
+        # All queries of a row and a key head go together, so each key is read once, and not copied.
+        query = query.reshape(rows, slots, heads, group, width).transpose(1, 2)  # (R, H, K, G, D)
         output = F.scaled_dot_product_attention(
-            grid.flatten(2, 3),
+            query.flatten(2, 3),
             self.keys[layer][:rows, :, :columns],
             self.values[layer][:rows, :, :columns],
             attention_mask,
             scale=scaling,
         )  # (R, H, K G, D)
-        output = output.unflatten(2, (-1, group))[row, :, slot]  # (S, H, G, D)
+        output = output.unflatten(2, (slots, group)).transpose(1, 2)  # (R, K, H, G, D)
+        if has_empty_slots:
+            output = output[row, slot]
         return output.reshape(tokens, 1, heads * group, -1), None

@@ -32,3 +32,17 @@ def test_the_copies_stay_within_their_limit(monkeypatch):
         first.weight.zero_()
         second.weight.zero_()
         assert first(torch.ones(4, 8)).any() and not second(torch.ones(4, 8)).any()
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("bias", [False, True])
+def test_layers_that_share_a_product_give_the_plain_result_for_any_inputs(bias):
+    torch.manual_seed(0)
+    layers = nn.ModuleDict(
+        {"gate_proj": nn.Linear(8, 5, bias=False), "up_proj": nn.Linear(8, 7, bias=bias)}
+    )
+    x, other = torch.randn(3, 1, 8), torch.randn(3, 1, 8)
+    calls = [("gate_proj", x), ("up_proj", x), ("up_proj", x), ("gate_proj", other), ("up_proj", x)]
+    expected = [layers[name](given) for name, given in calls]
+    with packed_weights.packed([layers], rows=3):
+        torch.testing.assert_close([layers[name](given) for name, given in calls], expected)
