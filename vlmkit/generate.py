@@ -138,7 +138,6 @@ def read_prompts(
     return rows, hidden.flatten(0, 1)[row_by_row.to(model.device)]
 
 
-@torch.inference_mode()  # a step is mostly small operations, and this makes each of them cheaper
 def step(
     model: Model, decoder: Callable, cache: KVCache, rows: list[Row], fixed_shape: bool
 ) -> Tensor:
@@ -179,7 +178,7 @@ def step(
     runs = np.ones_like(filled) if fixed_shape else filled
     row_numbers, slot_numbers = runs.nonzero()
     places = Places(on_device(row_numbers), on_device(slot_numbers), on_device(columns[runs]))
-    with cache.attending(model, places):
+    with cache.attending(model, places), torch.inference_mode():  # small operations cost less in it
         outputs = decoder(
             input_ids=on_device(ids[runs])[:, None],
             position_ids=on_device(positions[runs])[:, None],

@@ -62,10 +62,11 @@ def test_the_batch_stays_full_as_answers_end(models, pairs):
     assert steps == [2] * 12
 
 
-def test_the_cache_grows_for_long_answers(models, pairs):
+@pytest.mark.parametrize("batch_size", [1, 2])  # with 1, a newcomer enters the grown cache
+def test_the_cache_grows_for_long_answers(batch_size, models, pairs):
     model, encoder = load(models("smolvlm"))
     groups = make_groups(encoder, pairs.parent, [[9], [generate.ROOM // 6] * 8, [3, 5]])
-    assert run(model, groups, batch_size=2) == one_at_a_time(model, groups)
+    assert run(model, groups, batch_size) == one_at_a_time(model, groups)
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2_5_vl"])
