@@ -42,7 +42,6 @@ def make_pairs(
     verdicts: dict[str, Verdicts],
     recall_bonus: float,
     pairs_per_photo: int,
-    unfinished: bool,
 ) -> list[dict]:
     mentions = functools.partial(claims.names, task.finder)
     records = []
@@ -54,7 +53,7 @@ def make_pairs(
                 "prompt": task.prompt,
                 "chosen": pair.chosen,
                 "rejected": pair.rejected,
-                "unfinished": unfinished,
+                "unfinished": True,  # they are openings, so no end-of-turn token follows them
                 "doubted": sorted(verdicts[name].absent.intersection(mentions(pair.rejected))),
                 "labelled_by": task.verifier.name,
             }
@@ -134,9 +133,7 @@ def main(argv: list[str] | None = None) -> None:
             return
 
         verdicts = {name: describing.judge(beliefs[name], thresholds) for name in beliefs}
-        records = make_pairs(
-            task, descriptions, verdicts, args.recall_bonus, args.pairs_per_photo, args.unfinished
-        )
+        records = make_pairs(task, descriptions, verdicts, args.recall_bonus, args.pairs_per_photo)
         if not records:
             cause = why_no_pairs(task, descriptions, verdicts)
             raise InputError(f"no pairs: {cause}. The work so far is kept in {folder}")
@@ -160,8 +157,6 @@ def make_parser(recipe: Recipe) -> argparse.ArgumentParser:
     add(
         "--recall-bonus", type=cli.bounded(0, 10), default=bonus, help="more favours naming objects"
     )
-    # Off by default: without the anchor, such pairs halved the length of descriptions.
-    add("--unfinished", action="store_true", help="no end-of-turn token; train with --anchor")
     describing.add_flags(parser, recipe.thresholds, micro_batch_size=16)
     return parser
 

@@ -7,7 +7,8 @@ from pathlib import Path
 # of them. docs/experiment.md and docs/photos.md have what these gave on SmolVLM-256M.
 FEW_PAIRS = 2000
 FOR_FEW_PAIRS = {"lr": 2e-5, "batch_size": 4, "anchor": 1}
-FOR_PHOTO_PAIRS = {"lr": 4e-5, "batch_size": 4, "group_by_image": True}
+# With no anchor, descriptions may shrink to half. With a strong one, they invent as much as before.
+FOR_PHOTO_PAIRS = {"lr": 4e-5, "batch_size": 4, "anchor": 0.02, "group_by_image": True}
 
 
 def command(start: str, flags: dict[str, object]) -> str:
@@ -30,8 +31,6 @@ def train(scored_file: Path, pairs: list[dict], feature_cache: Path | None) -> s
     flags: dict[str, object] = {"data": scored_file}
     if all("doubted" in pair for pair in pairs):  # extras.pairs made them
         flags |= FOR_PHOTO_PAIRS
-        if pairs[0].get("unfinished"):
-            flags["anchor"] = 0.2  # or nothing would keep the model from stopping early
     elif len(pairs) < FEW_PAIRS:
         flags |= FOR_FEW_PAIRS
     flags |= {"feature_cache": feature_cache, "out": run_folder(scored_file)}

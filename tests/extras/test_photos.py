@@ -33,7 +33,7 @@ def test_the_printed_commands_lead_from_photos_to_a_model_without_the_cat(
     flags, clip, tmp_path, capsys
 ):
     out = tmp_path / "pairs.jsonl"
-    call(pairs.main, out=out, unfinished=True, **flags)
+    call(pairs.main, out=out, **flags)
     assert not outputs.work_folder(out).exists()
     rows = read_rows(out)
     assert len(rows) >= 4

@@ -14,8 +14,7 @@ from vlmkit import next_steps
     [
         ([{}] * 180_000, 2e-6, 0),
         ([{}] * 500, 2e-5, 1),
-        ([{"doubted": ["cat"], "unfinished": False}] * 500, 4e-5, 0),
-        ([{"doubted": ["cat"], "unfinished": True}] * 500, 4e-5, 0.2),
+        ([{"doubted": ["cat"]}] * 500, 4e-5, 0.02),
     ],
 )
 def test_the_recipe_suits_the_pairs(pairs, lr, anchor):
