@@ -10,6 +10,7 @@ D hidden width, V vocabulary.
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -178,7 +179,8 @@ def step(
     runs = np.ones_like(filled) if fixed_shape else filled
     row_numbers, slot_numbers = runs.nonzero()
     places = Places(on_device(row_numbers), on_device(slot_numbers), on_device(columns[runs]))
-    with cache.attending(model, places), torch.inference_mode():  # small operations cost less in it
+    # Uncompiled, a step is mostly small operations, and inference mode makes each of them cheaper.
+    with cache.attending(model, places), nullcontext() if fixed_shape else torch.inference_mode():
         outputs = decoder(
             input_ids=on_device(ids[runs])[:, None],
             position_ids=on_device(positions[runs])[:, None],

@@ -7,7 +7,7 @@ from pathlib import Path
 # of them. docs/experiment.md and docs/photos.md have what these gave on SmolVLM-256M.
 FEW_PAIRS = 2000
 FOR_FEW_PAIRS = {"lr": 2e-5, "batch_size": 4, "anchor": 1}
-# With no anchor, descriptions may shrink to half. With a stronger one, they invent more.
+# The weak anchor keeps the length of descriptions.
 FOR_PHOTO_PAIRS = {"lr": 4e-5, "batch_size": 4, "anchor": 0.02, "group_by_image": True}
 
 

@@ -31,6 +31,11 @@ def can_pack(layer: nn.Module) -> bool:
     return layer.weight.dtype == torch.float32
 
 
+def can_join(layers: list[nn.Linear]) -> bool:
+    width = layers[0].in_features  # in cross-attention, the keys may have another
+    return all(layer.bias is None and layer.in_features == width for layer in layers)
+
+
 class Product:
     """Linear layers side by side. The first to get an input computes the others' outputs too."""
 
@@ -61,7 +66,7 @@ def layer_groups(root: nn.Module) -> Iterator[list[nn.Linear]]:
     for parent in root.modules():
         layers: dict = {name: child for name, child in parent.named_children() if can_pack(child)}
         for names in SAME_INPUT:
-            if all(name in layers and layers[name].bias is None for name in names):
+            if all(name in layers for name in names) and can_join([layers[name] for name in names]):
                 yield [layers.pop(name) for name in names]
         for layer in layers.values():
             yield [layer]

@@ -46,3 +46,13 @@ def test_layers_that_share_a_product_give_the_plain_result_for_any_inputs(bias):
     expected = [layers[name](given) for name, given in calls]
     with packed_weights.packed([layers], rows=3):
         torch.testing.assert_close([layers[name](given) for name, given in calls], expected)
+
+
+@torch.no_grad()
+def test_layers_of_unequal_input_widths_stay_apart():
+    widths = {"q_proj": 8, "k_proj": 4, "v_proj": 4}
+    layers = nn.ModuleDict({name: nn.Linear(widths[name], 8, bias=False) for name in widths})
+    x = torch.randn(3, 4)
+    expected = layers["k_proj"](x)
+    with packed_weights.packed([layers], rows=3):
+        torch.testing.assert_close(layers["k_proj"](x), expected)
