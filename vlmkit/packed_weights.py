@@ -82,6 +82,6 @@ def packed(modules: list[nn.Module], rows: int) -> Iterator[None]:
             if size <= MAX_BYTES:
                 product = Product(layers, rows)
                 for layer in layers:
-                    layer.forward = functools.partial(product.forward, layer)
+                    vars(layer)["forward"] = functools.partial(product.forward, layer)
                     undo.callback(delattr, layer, "forward")
         yield
