@@ -180,7 +180,8 @@ def step(
     row_numbers, slot_numbers = runs.nonzero()
     places = Places(on_device(row_numbers), on_device(slot_numbers), on_device(columns[runs]))
     # Uncompiled, a step is mostly small operations, and inference mode makes each of them cheaper.
-    with cache.attending(model, places), nullcontext() if fixed_shape else torch.inference_mode():
+    mode = nullcontext() if fixed_shape else torch.inference_mode()
+    with cache.attending(model, places), mode:
         outputs = decoder(
             input_ids=on_device(ids[runs])[:, None],
             position_ids=on_device(positions[runs])[:, None],

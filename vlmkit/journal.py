@@ -42,8 +42,11 @@ def read(paths: Iterable[Path]) -> dict[str, dict]:
 
 
 def read_folder(folder: Path) -> dict[str, dict]:
-    names = [name for name in outputs.owned(folder) if re.fullmatch(r"journal-.*\.jsonl", name)]
-    return read(folder / name for name in names)
+    paths = []
+    for name in outputs.owned(folder):
+        if re.fullmatch(r"journal-.*\.jsonl", name):
+            paths.append(folder / name)
+    return read(paths)
 
 
 def begin(
@@ -54,7 +57,10 @@ def begin(
     max_items_per_row: int | None = None,
 ) -> Journal:
     """Find what is left, and deal it out. A result that is an "error" gets another try."""
-    done = {key for key, result in read_folder(folder).items() if "error" not in result}
+    done = set()
+    for key, result in read_folder(folder).items():
+        if "error" not in result:
+            done.add(key)
     item_of = dict(zip(keys, items))
     key_of = {id(item): key for key, item in item_of.items()}
 
@@ -64,10 +70,14 @@ def begin(
     for batch in batches.chunks(rows, rows_per_job)[ranks.rank() :: ranks.world_size()]:
         job = Job(rows=[], keys=[])
         for row in batch:
-            left = [item for item in row if key_of[id(item)] not in done]
+            left = []
+            for item in row:
+                key = key_of[id(item)]
+                if key not in done:
+                    left.append(item)
+                    job.keys.append(key)
             if left:
                 job.rows.append(left)
-                job.keys.extend(key_of[id(item)] for item in left)
         if job.keys:
             jobs.append(job)
 

@@ -3,11 +3,11 @@
 A matrix product first rearranges the weight into blocks that suit the CPU's registers. In a
 decoding step it has so few rows that this takes longer than the arithmetic. So the weights are
 rearranged once, with the two oneDNN operators that torch.compile uses for a frozen model.
-Starting a product costs as much as a small one, so layers that read the same input share one.
+Each call of them has a fixed cost, so layers that read the same input share one product.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -31,42 +31,54 @@ def can_pack(layer: nn.Module) -> bool:
     return layer.weight.dtype == torch.float32
 
 
-def can_join(layers: list[nn.Linear]) -> bool:
-    width = layers[0].in_features  # in cross-attention, the keys may have another
-    return all(layer.bias is None and layer.in_features == width for layer in layers)
+def linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # no activation
 
 
-class Product:
-    """Linear layers side by side. The first to get an input computes the others' outputs too."""
+def pack_alone(layer: nn.Linear, rows: int) -> Callable:
+    weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight, rows)
+    return functools.partial(linear, weight, layer.bias)
+
+
+class JointProduct:
+    """Layers without a bias. The first to get an input computes the others' outputs too."""
 
     def __init__(self, layers: list[nn.Linear], rows: int) -> None:
         self.layers = layers
         self.widths = [layer.out_features for layer in layers]
-        self.bias = layers[0].bias  # a layer that has one is alone
-        weight: Tensor = layers[0].weight
-        if len(layers) > 1:
-            weight = torch.cat([layer.weight for layer in layers])
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+        stacked = torch.cat([layer.weight for layer in layers])
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(stacked, rows)
         self.ready: dict[nn.Linear, tuple[Tensor, Tensor]] = {}  # an input, and the layer's output
 
     def forward(self, layer: nn.Linear, x: Tensor) -> Tensor:
-        if layer not in self.ready or self.ready[layer][0] is not x:
-            no_activation: tuple = "none", [], ""
-            y = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, *no_activation)
-            if len(self.layers) == 1:
-                return y
-            for each, part in zip(self.layers, y.split_with_sizes(self.widths, dim=-1)):
-                self.ready[each] = x, part
+        ready_input, _ = self.ready.get(layer, (None, None))
+        if ready_input is not x:
+            outputs = linear(self.weight, None, x).split_with_sizes(self.widths, dim=-1)
+            for each, output in zip(self.layers, outputs):
+                self.ready[each] = x, output
         _, output = self.ready.pop(layer)
         return output
+
+
+def can_join(layers: dict[str, nn.Linear], names: tuple[str, ...]) -> bool:
+    input_widths = set()
+    for name in names:
+        if name not in layers or layers[name].bias is not None:
+            return False
+        input_widths.add(layers[name].in_features)
+    return len(input_widths) == 1  # in cross-attention, the keys may read another input
 
 
 def layer_groups(root: nn.Module) -> Iterator[list[nn.Linear]]:
     """The layers that can be packed, in a list for each product."""
     for parent in root.modules():
-        layers: dict = {name: child for name, child in parent.named_children() if can_pack(child)}
+        layers: dict = {}
+        for name, child in parent.named_children():
+            if can_pack(child):
+                layers[name] = child
+
         for names in SAME_INPUT:
-            if all(name in layers for name in names) and can_join([layers[name] for name in names]):
+            if can_join(layers, names):
                 yield [layers.pop(name) for name in names]
         for layer in layers.values():
             yield [layer]
@@ -79,9 +91,13 @@ def packed(modules: list[nn.Module], rows: int) -> Iterator[None]:
     with ExitStack() as undo:
         for layers in layer_groups(nn.ModuleList(modules)):
             size += sum(layer.weight.nbytes for layer in layers)
-            if size <= MAX_BYTES:
-                product = Product(layers, rows)
-                for layer in layers:
-                    vars(layer)["forward"] = functools.partial(product.forward, layer)
-                    undo.callback(delattr, layer, "forward")
+            if size > MAX_BYTES:
+                break
+            joint = JointProduct(layers, rows) if len(layers) > 1 else None
+            for layer in layers:
+                if joint:
+                    vars(layer)["forward"] = functools.partial(joint.forward, layer)
+                else:
+                    vars(layer)["forward"] = pack_alone(layer, rows)
+                undo.callback(delattr, layer, "forward")
         yield

@@ -69,14 +69,17 @@ def read(folder: Path) -> Evaluation:
     return Evaluation(folder, benchmark, settings, metrics, is_subset, asked, counts)
 
 
+def evaluations_in(folder: Path) -> list[Path]:
+    if is_evaluation(folder):
+        return [folder]
+    return list(filter(is_evaluation, sorted(folder.glob("*/"))))
+
+
 def read_all(folders: list[Path]) -> list[Evaluation]:
     """Each folder is an evaluation, or has evaluations directly in it."""
     found = []
     for folder in folders:
-        inside = []
-        if not is_evaluation(folder):
-            inside = [path for path in sorted(folder.glob("*/")) if is_evaluation(path)]
-        found += inside or [folder]
+        found += evaluations_in(folder) or [folder]  # `read` says what is wrong with it
 
     for folder, count in Counter(folder.resolve() for folder in found).items():
         if count > 1:
@@ -97,9 +100,12 @@ def by_benchmark(given: list[Evaluation]) -> dict[str, list[Evaluation]]:
 def check_same_questions(given: list[Evaluation]) -> None:
     first, *others = given
     for other in others:
-        odd = sorted({image for image, _ in first.asked.items() ^ other.asked.items()})
-        if odd:
-            cause = f"differ in their questions on {len(odd)} images, such as {odd[0]}"
+        differing = []
+        for image in sorted(first.asked.keys() | other.asked.keys()):
+            if first.asked.get(image) != other.asked.get(image):
+                differing.append(image)
+        if differing:
+            cause = f"differ in their questions on {len(differing)} images, such as {differing[0]}"
             raise InputError(f"{first.folder} and {other.folder} {cause}")
 
 
@@ -107,9 +113,11 @@ def notes(given: list[Evaluation]) -> list[str]:
     """What a reader of their figures must know."""
     lines = []
     for benchmark, group in by_benchmark(given).items():
-        metrics = [evaluation.metrics for evaluation in group]
-        # A file of answers does not say how it was made.
-        answered = [each.settings for each in group if "weights" in each.settings]
+        metrics, answered = [], []
+        for evaluation in group:
+            metrics.append(evaluation.metrics)
+            if "weights" in evaluation.settings:  # a file of answers does not say how it was made
+                answered.append(evaluation.settings)
         recorded_in = {
             "judge": metrics,
             "rules": metrics,
@@ -126,7 +134,10 @@ def notes(given: list[Evaluation]) -> list[str]:
 
     for evaluation in given:
         found = evaluation.metrics
-        counted = [f"{found[key]:g} {key.replace('_', ' ')}" for key in QUALIFIERS if key in found]
+        counted = []
+        for key in QUALIFIERS:
+            if key in found:
+                counted.append(f"{found[key]:g} {key.replace('_', ' ')}")
         if "no_score" in found:
             lines.append(f"n/a: {evaluation.folder} has no score, since {found['no_score']}.")
         elif counted:
@@ -136,11 +147,14 @@ def notes(given: list[Evaluation]) -> list[str]:
 
 def flatten(metrics: dict) -> dict[str, float]:
     """The numbers alone. One inside a group is named GROUP/NAME."""
-    flat = {key: value for key, value in metrics.items() if files.is_number(value)}
-    for group, members in metrics.items():
-        if isinstance(members, dict):
-            flat |= {f"{group}/{key}": value for key, value in flatten(members).items()}
-    return flat
+    flat, in_groups = {}, {}
+    for key, value in metrics.items():
+        if files.is_number(value):
+            flat[key] = value
+        elif isinstance(value, dict):
+            for name, number in flatten(value).items():
+                in_groups[f"{key}/{name}"] = number
+    return flat | in_groups
 
 
 def bootstrap(evaluation: Evaluation, resamples: int, seed: int) -> dict[str, np.ndarray]:
@@ -157,7 +171,10 @@ def bootstrap(evaluation: Evaluation, resamples: int, seed: int) -> dict[str, np
 
     def metrics_of(times_drawn: np.ndarray) -> dict[str, float]:
         sums = (times_drawn @ table).tolist()
-        total = Counter({key: value for key, value in zip(keys, sums) if value})
+        total: Counter = Counter()
+        for key, value in zip(keys, sums):
+            if value:
+                total[key] = value
         return flatten(all_metrics(evaluation.benchmark, total))
 
     rng = np.random.default_rng(seed)

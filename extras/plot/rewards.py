@@ -39,31 +39,37 @@ class Curves(NamedTuple):
     areas: Tensor  # (S, P) so far
 
 
+def steps_of(entries: list[dict]) -> list[int]:
+    return [entry["step"] for entry in entries]
+
+
 def read_variants(folders: list[Path]) -> tuple[list[Variant], Entries]:
     """Refuses runs that do not compare."""
-    entries = {folder: read_held_out(folder) for folder in folders}
+    entries, first_entries = {}, {}
     for folder in folders:
-        if not has_quartiles(entries[folder][0]):
+        entries[folder] = read_held_out(folder)
+        first_entries[folder] = entries[folder][0]
+        if not has_quartiles(first_entries[folder]):
             cause = "they need four held-out pairs with gaps; `curves` draws the rest"
             raise InputError(f"{folder} has no quartiles of difficulty: {cause}")
-    check_same_pairs({folder: entries[folder][0] for folder in folders})
+    check_same_pairs(first_entries)
 
     found = variants.group([variants.read_run(folder) for folder in folders])
     for variant in found:
         variants.check_seeds(variant)
         first = variant.runs[0].folder
-        first_steps = {entry["step"] for entry in entries[first]}
         for run in variant.runs:
-            odd = first_steps ^ {entry["step"] for entry in entries[run.folder]}
-            if odd:
-                cause = f"are seeds of one variant, but only one has held-out-{min(odd)}.json"
+            in_only_one = set(steps_of(entries[first])) ^ set(steps_of(entries[run.folder]))
+            if in_only_one:
+                step = min(in_only_one)
+                cause = f"are seeds of one variant, but only one has held-out-{step}.json"
                 advice = "let both finish, with the same --eval-every"
                 raise InputError(f"{first} and {run.folder} {cause}; {advice}")
     return found, entries
 
 
 def curves(variant: Variant, entries: Entries, proxy: str, reward: str) -> Curves:
-    steps = torch.tensor([0] + [entry["step"] for entry in entries[variant.runs[0].folder]])
+    steps = torch.tensor([0, *steps_of(entries[variant.runs[0].folder])])
 
     # Before the first step the policy is the reference, so the first point stays at 0.
     means = torch.zeros(len(variant.runs), len(steps), 4, dtype=torch.float64)
@@ -71,7 +77,9 @@ def curves(variant: Variant, entries: Entries, proxy: str, reward: str) -> Curve
         for point, entry in enumerate(entries[run.folder], start=1):
             means[seed, point] = means.new_tensor(entry[proxy][REWARDS[reward]]) / entry["beta"]
 
-    areas = [dadpo.area_under_gap(means[:, :end], steps[:end]) for end in range(1, len(steps) + 1)]
+    areas = []
+    for end in range(1, len(steps) + 1):
+        areas.append(dadpo.area_under_gap(means[:, :end], steps[:end]))  # (S,) up to that point
     return Curves(steps, means, torch.stack(areas, dim=1))
 
 
@@ -82,7 +90,9 @@ def print_last_values(variant: Variant, entries: Entries, reward: str) -> None:
         area = f"{areas[:, -1].mean():.5g}"
         if len(variant.runs) > 1:
             area += f" +- {areas[:, -1].std():.5g}"
-        rows.append([name, *(f"{mean:.4g}" for mean in means[:, -1].mean(dim=0)), area])
+        last_means = means[:, -1].mean(dim=0)  # (4,) over the seeds
+        cells = [f"{mean:.4g}" for mean in last_means]
+        rows.append([name, *cells, area])
     seeds = ", ".join(str(run.seed) for run in variant.runs)
     print(f"\n{variant.label}: seed(s) {seeds}, at step {steps[-1]}\n{tables.text(rows)}")
 
