@@ -206,13 +206,17 @@ def run(script, out, flags, ranks=1, moment=None, victim=0, everyone=False, patc
 
 
 def results(script, out):
-    """The files that a run is for, without the times in them."""
+    """The files that a run is for, without the times in them, and the names of all that it left."""
     names = {
         "score": [],
         "train": ["adapter_config.json"],
         "eval": ["answers.jsonl", "counts.jsonl"],
     }[script]
     found = {name: (out / name).read_bytes() for name in [FINAL[script], *names]}
+    found["names"] = set()
+    for path in out.rglob("*"):
+        if not path.name.startswith(("journal-", "events.")):  # each start adds its own
+            found["names"].add(path.relative_to(out).as_posix())
     if script == "train":
         for path in [*out.glob("held-out-*"), *out.glob("checkpoint-*/*.safetensors")]:
             found[path.relative_to(out).as_posix()] = path.read_bytes()

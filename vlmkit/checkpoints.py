@@ -31,14 +31,19 @@ def optimizer_state(optimizer: torch.optim.AdamW, weights: dict[str, Tensor]) ->
     return named
 
 
-def saved_files(folder: Path) -> dict[int, list[str]]:
-    """Our checkpoints' files, by step. A copy that the user made is not among them."""
-    by_step: dict[int, list[str]] = {}
-    for name in outputs.owned(folder):
+def by_step(names: list[str]) -> dict[int, list[str]]:
+    """Those of a run's files that belong to a checkpoint."""
+    grouped: dict[int, list[str]] = {}
+    for name in names:
         match = re.match(r"checkpoint-(\d+)/", name)
         if match:
-            by_step.setdefault(int(match[1]), []).append(name)
-    return by_step
+            grouped.setdefault(int(match[1]), []).append(name)
+    return grouped
+
+
+def saved_files(folder: Path) -> dict[int, list[str]]:
+    """Our checkpoints' files, by step. A copy that the user made is not among them."""
+    return by_step(outputs.owned(folder))
 
 
 def save(folder: Path, step: int, state: State, copies: Sequence[str], keep: bool = False) -> None:
@@ -60,14 +65,20 @@ def save(folder: Path, step: int, state: State, copies: Sequence[str], keep: boo
     ranks.barrier()
 
 
+def is_for_resuming(name: str) -> bool:
+    return name.endswith(".safetensors") and not name.endswith(adapters.WEIGHTS)
+
+
 def remove(folder: Path, keep: bool = False, except_step: int | None = None) -> None:
-    """With `keep`, remove only the tensors that are for resuming."""
+    """With `keep`, remove only the tensors that are for resuming.
+
+    A checkpoint without such tensors was kept on purpose, so it stays whatever `keep` is now.
+    """
     unwanted = []
-    for step, names in saved_files(folder).items():
-        for name in names:
-            for_resuming = name.endswith(".safetensors") and not name.endswith(adapters.WEIGHTS)
-            if step != except_step and (for_resuming or not keep):
-                unwanted.append(name)
+    for step, names in by_step(outputs.listed(folder)).items():
+        for_resuming = [name for name in names if is_for_resuming(name)]
+        if for_resuming and step != except_step:
+            unwanted += for_resuming if keep else names
     outputs.remove(folder, unwanted)
 
 

@@ -230,21 +230,21 @@ def begin_work(out: Path, command: str, overwrite: bool) -> Iterator[Path]:
 
 
 def listed(folder: Path) -> list[str]:
-    """The files that our command wrote or is about to write, by their paths from `folder`."""
-    if not (folder / OWNED).exists():
-        return format1.written_files(folder, read_settings(folder))
-    return files.require(folder / OWNED, files.read_json(folder / OWNED), "files", kind=list)
+    """The files that our command wrote or is about to write, by their paths from `folder`.
+
+    A folder may come from anyone, so its list must not lead out of it.
+    """
+    if (folder / OWNED).exists():
+        names = files.require(folder / OWNED, files.read_json(folder / OWNED), "files", kind=list)
+    else:
+        names = format1.written_files(folder, read_settings(folder))
+    root = folder.resolve()
+    return [name for name in names if (folder / name).parent.resolve().is_relative_to(root)]
 
 
 def owned(folder: Path) -> list[str]:
-    """Those that are there. A folder may come from anyone, so its list must not lead out of it."""
-    root = folder.resolve()
-    names = []
-    for name in listed(folder):
-        path = folder / name
-        if path.is_file() and path.parent.resolve().is_relative_to(root):
-            names.append(name)
-    return names
+    """Those that are there."""
+    return [name for name in listed(folder) if (folder / name).is_file()]
 
 
 def in_the_way(path: Path) -> InputError:
@@ -276,15 +276,18 @@ def write(folder: Path, name: str, content: str | bytes | Iterable[str]) -> None
 
 def delete(folder: Path, names: Iterable[str]) -> None:
     for name in names:
-        (folder / name).unlink()
+        (folder / name).unlink(missing_ok=True)
         for subfolder in Path(name).parents[:-1]:
             with suppress(OSError):  # it goes with the last file in it
                 (folder / subfolder).rmdir()
 
 
 def remove(folder: Path, names: Iterable[str]) -> None:
-    """Delete those of the files that are ours."""
-    unwanted = set(names).intersection(owned(folder))
+    """Delete those of the files that are ours.
+
+    They leave the list only when all are gone, so after a kill the same call finishes the job.
+    """
+    unwanted = set(names).intersection(listed(folder))
     if unwanted:
         delete(folder, sorted(unwanted))
         record_owned(folder, set(listed(folder)) - unwanted)

@@ -267,13 +267,14 @@ def save_result(run: Run) -> None:
     """Write the adapter, if one trains, and clear away what only a resume needs."""
     if ranks.rank() > 0:
         return
+    if run.trainable.adapter and not run.was_finished:
+        tensors = whole_adapter(run.trainable).tensors
+        outputs.write(run.folder, adapters.WEIGHTS, adapters.to_bytes(tensors))
+    # In a finished run too, since a kill may have come between its result and this line.
+    checkpoints.remove(run.folder, run.schedule.keep_checkpoints)
     if run.was_finished:
         print0(f"{run.folder} was finished already")
         return
-    if run.trainable.adapter:
-        tensors = whole_adapter(run.trainable).tensors
-        outputs.write(run.folder, adapters.WEIGHTS, adapters.to_bytes(tensors))
-    checkpoints.remove(run.folder, run.schedule.keep_checkpoints)
     run_log.print_summary(run.folder, list(checkpoints.saved_files(run.folder)))
     if run.trainable.adapter:
         print0(f"next: {next_steps.audit(run.folder, {})}")

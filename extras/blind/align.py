@@ -98,6 +98,7 @@ def main(args: argparse.Namespace) -> None:
 
     with outputs.begin(outputs.extend(output, models.settings(vlm), models.notes(vlm))) as plan:
         if plan is outputs.Plan.FINISHED:
+            checkpoints.remove(args.out)  # a kill may have left one
             print0(f"{args.out} was finished already; its result is in {METRICS}")
             return
         write_split(args.out, data)

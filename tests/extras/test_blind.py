@@ -328,7 +328,12 @@ def test_the_best_epoch_is_kept_across_a_resume(models, study, tmp_path, monkeyp
         )
         call(main, "align", **study[1], **flags, out=tmp_path / "stopped")
     assert list(checkpoints.saved_files(tmp_path / "stopped")) == [6]
+    with monkeypatch.context() as patch:  # as if killed once the adapter was written
+        patch.setattr(checkpoints, "remove", lambda *_, **__: None)
+        call(main, "align", **study[1], **flags, out=tmp_path / "stopped")
+    assert checkpoints.saved_files(tmp_path / "stopped")
     call(main, "align", **study[1], **flags, out=tmp_path / "stopped")
+    assert not list(tmp_path.glob("stopped/checkpoint-*"))
     for name in adapters.WEIGHTS, "log.jsonl":
         assert (tmp_path / "stopped" / name).read_bytes() == (
             tmp_path / "whole" / name

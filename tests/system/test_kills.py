@@ -38,6 +38,23 @@ def test_one_process(script, commands, tmp_path):
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
+def test_every_moment_of_the_clean_up_after_the_result(script, commands, tmp_path):
+    flags = commands[script]
+    plain = run(script, tmp_path / "plain", flags, moment="list")
+    whole = results(script, tmp_path / "plain")
+    changes = [moment for moment in plain[0].moments if moment[0] == "change"]
+    for moment in reversed(changes):
+        print(moment)
+        stopped = run(script, out := tmp_path / "killed", flags, moment=moment)
+        assert stopped[0].code == -signal.SIGKILL, stopped[0].output
+        if not (out / FINAL[script]).exists():
+            break
+        assert_finishes_alike(script, out, flags, stopped, plain, whole)
+        shutil.rmtree(out)
+    assert moment != changes[-1], "no kill came after the result"
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
 def test_one_rank_of_two_or_both(script, commands, tmp_path):
     flags = commands[script]
     plain = run(script, tmp_path / "plain", flags, 2, "list")

@@ -170,3 +170,11 @@ def test_a_resume_without_the_flag_keeps_the_kept_checkpoints(scored, tmp_path):
         fit(scored, tmp_path, save_every=1, keep_checkpoints=True)
     fit(scored, tmp_path, save_every=1)
     assert len(list(tmp_path.glob(f"checkpoint-*/{adapters.WEIGHTS}"))) == 5
+
+
+def test_checkpoints_that_only_a_resume_kept_survive_a_rerun_without_the_flag(scored, tmp_path):
+    with stopping_at_step(2):
+        fit(scored, tmp_path, save_every=1)
+    fit(scored, tmp_path, save_every=1, keep_checkpoints=True)
+    fit(scored, tmp_path, save_every=1)
+    assert len(list(tmp_path.glob(f"checkpoint-*/{adapters.WEIGHTS}"))) == 5
