@@ -4,7 +4,7 @@ transformers' cache belongs to one batch, and is copied whole at every token. Th
 in place, and a row that is done with makes room for the next.
 
 Shapes: R rows, C columns in the cache, T columns in use, S new tokens, K the most of those in one
-row, H key heads, G query heads for each of them, D a head's width.
+row, H key heads, G query heads for each of them, Q = K G queries for each, D a head's width.
 """
 
 import math
@@ -22,6 +22,7 @@ from vlmkit.shared_row import Model
 # Not cuDNN's attention: it plans anew for every length, which takes longer than three steps.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 ATTENTION_NAME = "vlmkit"
+FEW_QUERIES = 8  # for a key head; with more, a CPU's fused attention is as fast or faster
 
 
 class Places(NamedTuple):
@@ -39,6 +40,19 @@ def can_replace_attention(model: Model) -> bool:
 
 def round_up(number: int, multiple: int) -> int:
     return multiple * math.ceil(number / multiple)
+
+
+def attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """Queries (R, H, Q, D) over keys and values (R, H, T, D) -> (R, H, Q, D)."""
+    # In 16 bits the lines below would round the scores, which the fused kernel keeps in 32.
+    in_float32_on_a_cpu = query.dtype == torch.float32 and query.is_cpu
+    if not in_float32_on_a_cpu or query.shape[2] > FEW_QUERIES:
+        return F.scaled_dot_product_attention(query, keys, values, mask, scale=scale)
+
+    # The keys stand on the left, so that the product need not transpose the large operand.
+    scores = (keys @ query.mT).mT  # (R, H, Q, T)
+    weights = mask.add(scores, alpha=scale).softmax(dim=-1)
+    return weights @ values
 
 
 class KVCache:
@@ -143,12 +157,12 @@ class KVCache:
 
         # All queries of a row and a key head go together, so each key is read once, and not copied.
         query = query.reshape(rows, slots, heads, group, width).transpose(1, 2)  # (R, H, K, G, D)
-        output = F.scaled_dot_product_attention(
+        output = attention(
             query.flatten(2, 3),
             self.keys[layer][:rows, :, :columns],
             self.values[layer][:rows, :, :columns],
             attention_mask,
-            scale=scaling,
+            scaling or width**-0.5,
         )  # (R, H, K G, D)
         output = output.unflatten(2, (slots, group)).transpose(1, 2)  # (R, K, H, G, D)
         if has_empty_slots:
