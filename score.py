@@ -106,7 +106,7 @@ def main(argv: list[str] | None = None) -> None:
     if ranks.rank() == 0:
         print_difficulty(scored_pairs)
         scoring.print_outcome(work, journal, scored_pairs)
-        print(f"next: {next_steps.train(args.out, scored_pairs, args.feature_cache)}")
+        print(f"next: {next_steps.train(args.out, scored_pairs, vlm.choice)}")
 
 
 def print_difficulty(scored_pairs: list[dict]) -> None:

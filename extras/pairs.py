@@ -101,7 +101,7 @@ def print_next(
     scoring |= {"clip": CLIP, "feature_cache": model.feature_cache, "out": scored}
 
     print(f"next: {next_steps.command('score.py', scoring)}")
-    print(f"then: {next_steps.train(scored, records, model.feature_cache)}")
+    print(f"then: {next_steps.train(scored, records, model)}")
     print(f"then: {next_steps.audit(next_steps.run_folder(scored), audit_flags)}")
 
 
