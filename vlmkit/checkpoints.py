@@ -98,9 +98,13 @@ def load(tensors: dict[str, Tensor], path: Path) -> None:
 
 def resume(folder: Path, state: State) -> int:
     """Fill the state from the newest checkpoint that is whole. Returns its step, or 0."""
+    present = set(outputs.owned(folder))
     whole = set()
-    for step, names in saved_files(folder).items():
-        if all(f"checkpoint-{step}/{name}" in names for name in state):
+    for step, names in by_step(outputs.listed(folder)).items():
+        to_load = [f"checkpoint-{step}/{name}" for name in state]
+        # `save` moves the adapter into place last. On top of an earlier one, it is not in `state`.
+        written_last = [name for name in names if name.endswith(adapters.WEIGHTS)]
+        if present.issuperset(to_load + written_last):
             whole.add(step)
     step = max(set.intersection(*ranks.gather(whole)), default=0)
     if step:

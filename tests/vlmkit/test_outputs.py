@@ -178,3 +178,15 @@ def test_checkpoints_that_only_a_resume_kept_survive_a_rerun_without_the_flag(sc
     fit(scored, tmp_path, save_every=1, keep_checkpoints=True)
     fit(scored, tmp_path, save_every=1)
     assert len(list(tmp_path.glob(f"checkpoint-*/{adapters.WEIGHTS}"))) == 5
+
+
+def test_a_further_round_saves_again_a_checkpoint_that_lacks_its_adapter(scored, tmp_path):
+    fit(scored, tmp_path / "first")
+    flags = {"adapter": tmp_path / "first", "save_every": 2, "keep_checkpoints": True}
+    with stopping_at_step(3):
+        fit(scored, tmp_path / "second", **flags)
+    last_file = tmp_path / "second/checkpoint-2" / adapters.WEIGHTS
+    content = last_file.read_bytes()
+    last_file.unlink()  # as if killed just before it was moved there
+    fit(scored, tmp_path / "second", **flags)
+    assert last_file.read_bytes() == content
