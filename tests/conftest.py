@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Tiny models gain nothing from threads, and tests run side by side.
@@ -18,6 +19,13 @@ def pytest_configure(config):
         config.addinivalue_line(
             "filterwarnings", f"error::{category}:(dadpo|score|train|eval|vlmkit|extras)\\b"
         )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_libraries():
+    """Or each full collection walks all that is imported, which is a fifth of a test's time."""
+    gc.collect()  # frozen garbage would stay for good
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
