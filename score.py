@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # importing open_clip takes seconds
     from open_clip import CLIP
 
 
-def clip_cosines(clip: "CLIP", pixels: Tensor, tokens: Tensor, image_of: Tensor) -> Tensor:
+def clip_cosines(clip: CLIP, pixels: Tensor, tokens: Tensor, image_of: Tensor) -> Tensor:
     """Eq. 4: the cosine (S,) between each response and its image.
 
     pixels: (I, 3, H, W). image_of: (S,) which image each response is about.

@@ -64,7 +64,7 @@ class LoRA(nn.Module):
         return y.unflatten(0, x.shape[:-1])
 
 
-def inject_lora(model: "PreTrainedModel", rank: int, alpha: float) -> None:
+def inject_lora(model: PreTrainedModel, rank: int, alpha: float) -> None:
     """Wrap every linear layer of the language model, and none of the vision tower."""
     language_model = model.get_decoder()
     for name, module in list(language_model.named_modules()):
@@ -94,7 +94,7 @@ class Policy(nn.Module):
     It is a module because DDP averages gradients only for what runs inside its module's forward.
     """
 
-    def __init__(self, model: "PreTrainedModel") -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
 
@@ -104,7 +104,7 @@ class Policy(nn.Module):
 
 
 @torch.no_grad()
-def reference_logprobs(model: "PreTrainedModel", micro: steps.MicroBatch) -> Tensor:
+def reference_logprobs(model: PreTrainedModel, micro: steps.MicroBatch) -> Tensor:
     """The same log-probs (B, 2) under the reference.
 
     Eqs. 7-8 are these very numbers. So if score.py ran this model on this text and image, as
@@ -211,7 +211,7 @@ def main(argv: list[str] | None = None, train_projector: bool = False) -> None:
 @torch.no_grad()
 def evaluate(
     policy: Policy,
-    reference: "PreTrainedModel",
+    reference: PreTrainedModel,
     micro_batches: Iterable[steps.MicroBatch],
     beta: float,
 ) -> list[run_log.Result]:

@@ -3,9 +3,10 @@
 import multiprocessing
 import os
 import pickle
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -14,6 +15,8 @@ from vlmkit.errors import InputError
 
 MAX_ROW_CHARACTERS = 16_000  # a row's mask grows with the square of its length
 TEMPLATE_CHARACTERS = 20  # what a chat template adds to even the shortest text
+# By Python's default, each worker would spend seconds on importing the libraries again.
+QUICK_START = "fork" if sys.platform == "linux" else "spawn"
 
 
 class HasImage(Protocol):
@@ -26,12 +29,7 @@ class HasImage(Protocol):
     def texts(self) -> set[str]: ...
 
 
-Item = TypeVar("Item", bound=HasImage)
-Job = TypeVar("Job")
-Prepared = TypeVar("Prepared")
-
-
-def chunks(values: Sequence[Job], size: int) -> list[list[Job]]:
+def chunks[Job](values: Sequence[Job], size: int) -> list[list[Job]]:
     return [list(values[start : start + size]) for start in range(0, len(values), size)]
 
 
@@ -44,14 +42,16 @@ def row_size(row: Sequence[HasImage]) -> int:
     return characters(set().union(*[item.texts for item in row]))
 
 
-def by_image(items: Iterable[Item]) -> dict[str, list[Item]]:
+def by_image[Item: HasImage](items: Iterable[Item]) -> dict[str, list[Item]]:
     groups: dict[str, list[Item]] = {}
     for item in items:
         groups.setdefault(item.image, []).append(item)
     return groups
 
 
-def group_into_rows(items: Iterable[Item], max_items: int | None = None) -> list[list[Item]]:
+def group_into_rows[Item: HasImage](
+    items: Iterable[Item], max_items: int | None = None
+) -> list[list[Item]]:
     """The items that will share a row. Longest first, so that neighbours need little padding."""
     groups = by_image(items)
     rows: list[list[Item]] = []
@@ -70,7 +70,7 @@ def group_into_rows(items: Iterable[Item], max_items: int | None = None) -> list
     return sorted(rows, key=row_size, reverse=True)
 
 
-def deal_rows(rows: list[list[Item]], world_size: int) -> list[list[list[Item]]]:
+def deal_rows[Item: HasImage](rows: list[list[Item]], world_size: int) -> list[list[list[Item]]]:
     """Each rank's rows, such that all ranks have about the same work."""
     # A rank that would sit idle takes half of the fullest row, and encodes that image too.
     rows = list(rows)
@@ -106,7 +106,7 @@ class ByValue:
         return pickle.loads, (self.pickled,)
 
 
-class Apply(Dataset, Generic[Job]):
+class Apply[Job](Dataset):
     """Workers get jobs from the sampler in place of indices, so they never hold the whole data."""
 
     def __init__(self, function: Callable[[Job], object]) -> None:
@@ -131,8 +131,8 @@ def end_with_parent(_worker_number: int) -> None:
     threading.Thread(target=wait_and_exit, daemon=True).start()
 
 
-def prefetch(
-    function: Callable[[Job], Prepared], jobs: Iterable[Job], workers: int, start: str | None = None
+def prefetch[Job, Prepared](
+    function: Callable[[Job], Prepared], jobs: Iterable[Job], workers: int, start: str = QUICK_START
 ) -> Iterator[Prepared]:
     """function(job) for each job, in order. `start` is the workers' multiprocessing method."""
     if workers == 0:

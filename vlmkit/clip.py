@@ -19,9 +19,9 @@ MAX_CHARACTERS = 5000  # CLIP reads far less than this, and its tokenizer is slo
 
 
 class Clip(NamedTuple):
-    model: "CLIP"
+    model: CLIP
     transform: Callable[[Image.Image], Tensor]
-    tokenizer: "SimpleTokenizer"
+    tokenizer: SimpleTokenizer
     settings: dict  # what identifies it
 
 
@@ -69,7 +69,7 @@ def load_clip(name: str, pretrained: str, device: torch.device) -> Clip:
     return Clip(model.eval(), transform, tokenizer, settings)
 
 
-def tokenize(tokenizer: "SimpleTokenizer", response: str) -> tuple[Tensor, bool]:
+def tokenize(tokenizer: SimpleTokenizer, response: str) -> tuple[Tensor, bool]:
     """The start of a response (77,), as in Section 5.1, and whether more of it was cut off."""
     text = " ".join(response.split())[:MAX_CHARACTERS]
     text = text.replace("_of_text>", "_of_text >")  # so that a literal <end_of_text> stays text

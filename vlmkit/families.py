@@ -35,7 +35,7 @@ def check_config(name: str, config: dict) -> None:
         raise InputError(f"{name} {cause}; use the full model, or bitsandbytes' 4 bits")
 
 
-def is_llava_15(processor: "ProcessorMixin", config: "PreTrainedConfig") -> bool:
+def is_llava_15(processor: ProcessorMixin, config: PreTrainedConfig) -> bool:
     """By its template too, since other models have the same class."""
     prompt = templates.render(processor, as_prompt=True).removeprefix(LLAVA_SYSTEM + " ")
     has_template = prompt == f"USER: <image>\n{templates.QUESTION} ASSISTANT:"
@@ -43,7 +43,7 @@ def is_llava_15(processor: "ProcessorMixin", config: "PreTrainedConfig") -> bool
     return has_template and has_class
 
 
-def use_llava_15_recipe(processor: "ProcessorMixin") -> None:
+def use_llava_15_recipe(processor: ProcessorMixin) -> None:
     """It was tuned with a system text and on images padded to a square. llava-hf has neither."""
     from tokenizers import Regex, normalizers  # it comes with transformers
     from transformers import LlavaImageProcessor
@@ -60,13 +60,13 @@ def use_llava_15_recipe(processor: "ProcessorMixin") -> None:
         backend.normalizer = normalizers.Sequence([backend.normalizer, no_space])
 
 
-def normalized(tokenizer: "PreTrainedTokenizerFast", text: str) -> str:
+def normalized(tokenizer: PreTrainedTokenizerFast, text: str) -> str:
     """The text as the tokenizer sees it after a special token. "▁" is SentencePiece's space."""
     normalizer = tokenizer.backend_tokenizer.normalizer if tokenizer.is_fast else None
     return normalizer.normalize_str(text) if normalizer else text
 
 
-def cap_tiles(processor: "ProcessorMixin", config: "PreTrainedConfig", max_tiles: int) -> None:
+def cap_tiles(processor: ProcessorMixin, config: PreTrainedConfig, max_tiles: int) -> None:
     """Let an image have at most `max_tiles` tiles, whatever the family calls that."""
     images = processor.image_processor
     if hasattr(images, "do_image_splitting"):  # SmolVLM: the largest square grid that fits
@@ -91,7 +91,7 @@ def cap_tiles(processor: "ProcessorMixin", config: "PreTrainedConfig", max_tiles
         raise InputError(f"--max-tiles does not know how to cap {kind}; leave it out")
 
 
-def sliding_window(config: "PreTrainedConfig") -> float:
+def sliding_window(config: PreTrainedConfig) -> float:
     """How far back the language model's most short-sighted layer sees."""
     text_config = config.get_text_config()
     layer_types = getattr(text_config, "layer_types", ["sliding_attention"])

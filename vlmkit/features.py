@@ -74,10 +74,10 @@ class CachedFeatures:
     def __signature__(self) -> inspect.Signature:  # `generate` picks its arguments by this
         return inspect.signature(type(self.model).get_image_features.__get__(self.model))
 
-    def compute(self, arguments: dict) -> "BaseModelOutputWithPooling":
+    def compute(self, arguments: dict) -> BaseModelOutputWithPooling:
         return type(self.model).get_image_features(self.model, **arguments, return_dict=True)
 
-    def __call__(self, *args: object, **kwargs: object) -> "BaseModelOutputWithPooling":
+    def __call__(self, *args: object, **kwargs: object) -> BaseModelOutputWithPooling:
         arguments = {}
         for name, value in (dict(zip(self.__signature__.parameters, args)) | kwargs).items():
             default = getattr(self.model.config, name, None)  # some callers pass it, some do not
@@ -126,7 +126,7 @@ class CachedFeatures:
             return self.memory.get(key)
         try:
             entry = safetensors.torch.load(entry_path(self.folder, key).read_bytes())
-        except (FileNotFoundError, safetensors.SafetensorError):  # the latter: a cut-off copy
+        except FileNotFoundError, safetensors.SafetensorError:  # the latter: a cut-off copy
             return None
         return {name: tensor.to(self.model.device) for name, tensor in entry.items()}
 
@@ -183,7 +183,7 @@ def hash_image(arguments: dict, weights_hash: str) -> str:
     return digest.hexdigest()
 
 
-def to_entry(output: "BaseModelOutputWithPooling") -> Entry:
+def to_entry(output: BaseModelOutputWithPooling) -> Entry:
     """Some families return their images' features stacked in a tensor, the others in a list."""
     features = output["pooler_output"]
     entry = {"stacked": features} if isinstance(features, Tensor) else {"listed": features[0]}
@@ -192,7 +192,7 @@ def to_entry(output: "BaseModelOutputWithPooling") -> Entry:
     return {name: tensor.contiguous() for name, tensor in entry.items()}
 
 
-def from_entries(entries: list[Entry]) -> "BaseModelOutputWithPooling":
+def from_entries(entries: list[Entry]) -> BaseModelOutputWithPooling:
     from transformers.modeling_outputs import BaseModelOutputWithPooling
 
     def of_each(name: str) -> list[Tensor]:

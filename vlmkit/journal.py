@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from vlmkit import batches, files, outputs, ranks
-from vlmkit.batches import HasImage, Prepared
+from vlmkit.batches import HasImage
 from vlmkit.errors import InputError
 
 
@@ -90,7 +90,7 @@ def begin(
     return Journal(folder, folder / name, keys, jobs, done_already, time.perf_counter())
 
 
-def each_job(
+def each_job[Prepared](
     journal: Journal, prepare: Callable[[Job], Prepared], workers: int
 ) -> Iterator[Prepared]:
     """prepare(job) for each job that is left, with a progress bar."""

@@ -3,15 +3,12 @@
 import gc
 import os
 from datetime import timedelta
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
 from vlmkit import machine
-
-T = TypeVar("T")
 
 
 def rank() -> int:
@@ -54,7 +51,7 @@ def barrier() -> None:
         dist.barrier()
 
 
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Every rank's value, in rank order, on every rank."""
     if not dist.is_initialized():
         return [value]

@@ -33,7 +33,7 @@ MAX_REFERENCE_ERROR = 5  # nats a pair; bfloat16's rounding gives about 0.5
 class Log(NamedTuple):
     folder: Path
     beta: float
-    board: "SummaryWriter | None"
+    board: SummaryWriter | None
 
 
 class Result(NamedTuple):
@@ -182,7 +182,7 @@ def held_out_files(folder: Path) -> dict[int, str]:
 # ---- TensorBoard ----
 
 
-def require_tensorboard() -> "type[SummaryWriter]":
+def require_tensorboard() -> type[SummaryWriter]:
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError as error:
@@ -190,7 +190,7 @@ def require_tensorboard() -> "type[SummaryWriter]":
     return SummaryWriter
 
 
-def show_on_board(board: "SummaryWriter | None", section: str, entry: dict) -> None:
+def show_on_board(board: SummaryWriter | None, section: str, entry: dict) -> None:
     if board is None:
         return
     for key, value in entry.items():
@@ -199,7 +199,7 @@ def show_on_board(board: "SummaryWriter | None", section: str, entry: dict) -> N
     board.flush()
 
 
-def open_board(folder: Path) -> "SummaryWriter":
+def open_board(folder: Path) -> SummaryWriter:
     """One event file that holds the whole run: a resumed run writes its past again."""
     earlier = [name for name in outputs.owned(folder) if name.startswith(f"{TENSORBOARD}/")]
     outputs.remove(folder, earlier)

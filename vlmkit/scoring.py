@@ -150,8 +150,8 @@ def was_cut(encoder: Encoder, turn: shared_row.Turn) -> bool:
 def prepare(
     encoder: Encoder,
     model_id: ModelId,
-    transform: "Callable[[Image.Image], Tensor]",
-    tokenizer: "SimpleTokenizer",
+    transform: Callable[[Image.Image], Tensor],
+    tokenizer: SimpleTokenizer,
     job: Job,
 ) -> tuple[ScoringBatch | None, dict[str, dict]]:
     """The batch of the job's usable pairs, and an "error" for each other one, by its key."""

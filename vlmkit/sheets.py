@@ -175,7 +175,7 @@ def text_rows(
         raise InputError(f"{path}, row {number}: {error}; {question}") from error
 
 
-def cell_text(cell: "Cell") -> str:
+def cell_text(cell: Cell) -> str:
     from openpyxl.utils.escape import unescape
 
     if cell.value is None:

@@ -9,7 +9,7 @@ import math
 import random
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,8 +33,6 @@ from vlmkit.pairs import Pair
 from vlmkit.ranks import print0
 from vlmkit.tokens import Encoder
 from vlmkit.training_data import Example, TrainingData
-
-T = TypeVar("T")
 
 WORTH_MENTIONING = 0.2  # the share of tokens that --group-by-image must save to be suggested
 
@@ -78,7 +76,7 @@ class Loader(NamedTuple):
 # ---- The order of the pairs ----
 
 
-def shuffled(items: Sequence[T], seed: int, epoch: int) -> list[T]:
+def shuffled[T](items: Sequence[T], seed: int, epoch: int) -> list[T]:
     return random.Random(f"{seed} {epoch}").sample(items, len(items))
 
 

@@ -30,7 +30,7 @@ class Frame(NamedTuple):
     after: str
 
 
-def render(processor: "ProcessorMixin", *later_turns: str, as_prompt: bool = False) -> str:
+def render(processor: ProcessorMixin, *later_turns: str, as_prompt: bool = False) -> str:
     """A chat that opens with QUESTION. Assistant and user take the later turns."""
     from jinja2 import TemplateError
 
@@ -43,14 +43,14 @@ def render(processor: "ProcessorMixin", *later_turns: str, as_prompt: bool = Fal
         raise InputError(f"its chat template fails on a chat about an image: {error}") from error
 
 
-def frame(processor: "ProcessorMixin") -> Frame:
+def frame(processor: ProcessorMixin) -> Frame:
     before, found, after = render(processor, ANSWER).partition(ANSWER)
     if not found:
         raise InputError("its chat template leaves the answer out")
     return Frame(render(processor, as_prompt=True), before, after)
 
 
-def complete_prompt(processor: "ProcessorMixin") -> None:
+def complete_prompt(processor: ProcessorMixin) -> None:
     """Let the template's prompt run on to where an answer starts.
 
     A thinking model's prompt opens a <think> block, which its template closes, empty, before a
@@ -74,7 +74,7 @@ def as_published(template: str) -> str:
     return published + "\n" if addition else template
 
 
-def response_prefix(processor: "ProcessorMixin") -> str:
+def response_prefix(processor: ProcessorMixin) -> str:
     """A space, or nothing."""
     prompt, before, _ = frame(processor)
     if before == prompt + " ":
@@ -88,7 +88,7 @@ def response_prefix(processor: "ProcessorMixin") -> str:
     )
 
 
-def end_of_turn(processor: "ProcessorMixin") -> int:
+def end_of_turn(processor: ProcessorMixin) -> int:
     """The special token after an answer. A template without one leaves it to the tokenizer."""
     tokenizer = processor.tokenizer
     after = frame(processor).after
@@ -101,7 +101,7 @@ def end_of_turn(processor: "ProcessorMixin") -> int:
     return tokenizer.eos_token_id
 
 
-def turn_markers(processor: "ProcessorMixin", end: str) -> str:
+def turn_markers(processor: ProcessorMixin, end: str) -> str:
     """A pattern for what opens a turn, such as "<|im_start|>user". `end` is what closes one."""
 
     def opener(text: str, after: str, until: str) -> str:
@@ -124,12 +124,12 @@ def turn_markers(processor: "ProcessorMixin", end: str) -> str:
     return "|".join(patterns)
 
 
-def has_empty_reasoning(processor: "ProcessorMixin") -> bool:
+def has_empty_reasoning(processor: ProcessorMixin) -> bool:
     """Whether the prompt ends with a <think> block that a response might want to fill."""
     return bool(re.search(rf"{THINK}\s*{END_THINK}\s*$", frame(processor).prompt))
 
 
-def with_reasoning(processor: "ProcessorMixin", response: str) -> str:
+def with_reasoning(processor: ProcessorMixin, response: str) -> str:
     """The response as such a template renders it, from its <think> on."""
     _, before, after = frame(processor)
     rendered = render(processor, response)[before.rindex(THINK) :].removesuffix(after)

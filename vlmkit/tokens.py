@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # importing transformers takes seconds
 class Encoder(NamedTuple):
     """All that it takes to make tokens. It holds no weights, so data workers can have a copy."""
 
-    processor: "ProcessorMixin"
+    processor: ProcessorMixin
     response_prefix: str  # what the template puts before a response: a space, or nothing
     end_of_turn: int
     max_length: int
@@ -35,7 +35,7 @@ class Photo(NamedTuple):
     inputs: dict[str, Tensor]  # the pixels, and as `input_ids` the tokens that stand for them
 
 
-def make_encoder(processor: "ProcessorMixin", max_length: int, max_shared: float) -> Encoder:
+def make_encoder(processor: ProcessorMixin, max_length: int, max_shared: float) -> Encoder:
     """Read off the chat template how a response starts and ends."""
     tokenizer = processor.tokenizer
     content_tokens = []

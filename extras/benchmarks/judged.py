@@ -51,7 +51,7 @@ class JudgeChoice(NamedTuple):
 
 class Judge(NamedTuple):
     model: str
-    client: "OpenAI | None"  # without one, stored replies must do
+    client: OpenAI | None  # without one, stored replies must do
     make_request: MakeRequest
     store: Path
     threads: int

@@ -27,14 +27,14 @@ NEUTRAL = "0.45"
 MODEL_SHADES = 0, 2, 4, 8, 10, 12, 16, 18, 1, 3, 5, 9, 11, 13, 17, 19
 
 
-def panels(count: int, width: float, height: float) -> tuple["Figure", list["Axes"]]:
+def panels(count: int, width: float, height: float) -> tuple[Figure, list[Axes]]:
     from matplotlib.figure import Figure  # not pyplot, which would look for a screen
 
     figure = Figure(figsize=(count * width, height), layout="constrained")
     return figure, list(figure.subplots(1, count, squeeze=False)[0])
 
 
-def colours(names: Iterable[str]) -> dict[str, "ColorType"]:
+def colours(names: Iterable[str]) -> dict[str, ColorType]:
     """Red is the people's in every figure, and grey the true answers'."""
     from matplotlib import colormaps
 
@@ -51,7 +51,7 @@ def colours(names: Iterable[str]) -> dict[str, "ColorType"]:
     return colour
 
 
-def add_legend(figure: "Figure", artists: dict) -> None:
+def add_legend(figure: Figure, artists: dict) -> None:
     """Labels are given outright, since Matplotlib would hide one that starts with "_"."""
     figure.legend(
         list(artists.values()),
@@ -62,7 +62,7 @@ def add_legend(figure: "Figure", artists: dict) -> None:
     )
 
 
-def answer_bars(shares: list[Table]) -> "Figure | None":
+def answer_bars(shares: list[Table]) -> Figure | None:
     """Figure 1."""
     if not shares:
         return None
@@ -85,7 +85,7 @@ def answer_bars(shares: list[Table]) -> "Figure | None":
     return figure
 
 
-def regime_squares(regimes: Table) -> "Figure | None":
+def regime_squares(regimes: Table) -> Figure | None:
     """Figure 2."""
     rows_of: dict[str, list[dict]] = {}
     for row in regimes.rows:
@@ -118,7 +118,7 @@ def colour_and_marker(alignment: Alignment | None) -> tuple[str, str]:
     return colour, "s" if alignment.objective == "sft" else "D"
 
 
-def agreement_scatter(sighted: Study, agreement: Table) -> "Figure | None":
+def agreement_scatter(sighted: Study, agreement: Table) -> Figure | None:
     """Figure 3, on VQAv2. A marker's area grows with the model's size."""
     rho = {}
     for row in agreement.rows:
@@ -158,7 +158,7 @@ def agreement_scatter(sighted: Study, agreement: Table) -> "Figure | None":
     return figure
 
 
-def answer_changes(changes: list[Change]) -> "Figure | None":
+def answer_changes(changes: list[Change]) -> Figure | None:
     """Figure 4: people's answers to a few questions, and the model's before and after."""
     first_of: dict[str, Change] = {}
     for change in changes:
@@ -183,7 +183,7 @@ def answer_changes(changes: list[Change]) -> "Figure | None":
     return figure
 
 
-def similarity_curves(study: Study) -> "Figure | None":
+def similarity_curves(study: Study) -> Figure | None:
     """Figure 5."""
     cosines = {}
     for name, subjects in sides(study, open_questions(study.items)).items():
@@ -210,7 +210,7 @@ def similarity_curves(study: Study) -> "Figure | None":
     return figure
 
 
-def rater_matrix(matrices: list[Table]) -> "Figure | None":
+def rater_matrix(matrices: list[Table]) -> Figure | None:
     """Figure 6. A pair with no correlation is grey."""
     if not matrices:
         return None

@@ -8,7 +8,7 @@ import json
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from extras.blind.sheet import MAX_ANSWER, is_foreign, tidy
 from extras.common import judge
@@ -30,8 +30,6 @@ GROUP = (
 )
 AGAIN = "That reply cannot be used ({fault}). Give it again, mended."
 TRIES = 3
-
-Result = TypeVar("Result")
 
 
 class Judge(NamedTuple):
@@ -83,7 +81,7 @@ def json_in(text: str) -> dict:
     return json.loads(text[text.find("{") : text.rfind("}") + 1])
 
 
-def ask(
+def ask[Result](
     referee: Judge, task: str, jobs: list[Job], read: Callable[[dict, dict], Result]
 ) -> list[Result]:
     """read(a job's data, the judge's JSON) for each job. A bad reply goes back with its fault."""
@@ -110,7 +108,7 @@ def ask(
                 continue
             except BadReply as error:
                 faults[number] = str(error)
-            except (ValueError, KeyError, TypeError, RecursionError):
+            except ValueError, KeyError, TypeError, RecursionError:
                 faults[number] = "it is not the JSON that was asked for"
             open_chats[number] += [
                 {"role": "assistant", "content": text},

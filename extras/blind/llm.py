@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # importing transformers takes seconds
 class TextProcessor(NamedTuple):
     """All that answering needs of a processor where there is no image."""
 
-    tokenizer: "PreTrainedTokenizerBase"
+    tokenizer: PreTrainedTokenizerBase
 
 
 def encode_text(encoder: Encoder, prompt: str) -> Turn:

@@ -16,7 +16,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @torch.no_grad()
-def embed(model: nn.Module, tokenizer: "PreTrainedTokenizerBase", texts: list[str]) -> Tensor:
+def embed(model: nn.Module, tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> Tensor:
     """(texts, D), each of length 1: the mean of a text's token states, padding left out."""
     inputs = tokenizer(
         texts,

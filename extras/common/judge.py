@@ -30,7 +30,7 @@ TRIES = 3  # for each request in one run
 OPTIONAL_PARAMETERS = ("max_tokens", "temperature")
 
 
-def connect(url: str, key_env: str | None = None) -> "OpenAI":
+def connect(url: str, key_env: str | None = None) -> OpenAI:
     """The official client. It sends the key in the environment variable `key_env`, and no other."""
     try:
         import openai
@@ -76,7 +76,7 @@ def stored_replies(store: Path) -> dict[str, dict]:
 
 
 def complete(
-    requests: list[dict], store: Path, client: "OpenAI | None" = None, threads: int = 4
+    requests: list[dict], store: Path, client: OpenAI | None = None, threads: int = 4
 ) -> list[dict]:
     """A chat completion for each request. What the folder `store` lacks is asked of `client`."""
     stored = stored_replies(store)
@@ -97,7 +97,7 @@ def complete(
     return [stored[key]["reply"] for key in keys]
 
 
-def send(requests: dict[str, dict], store: Path, client: "OpenAI", threads: int) -> None:
+def send(requests: dict[str, dict], store: Path, client: OpenAI, threads: int) -> None:
     """Each reply is stored as it comes, under the request as the caller made it."""
     import openai
 
@@ -126,7 +126,7 @@ def send(requests: dict[str, dict], store: Path, client: "OpenAI", threads: int)
         print(f"The judge rejects {' and '.join(sorted(rejected))}, so it was asked without.")
 
 
-def ask(client: "OpenAI", request: dict, rejected: set[str]) -> dict:
+def ask(client: OpenAI, request: dict, rejected: set[str]) -> dict:
     """The first usable reply, or else the last one."""
     for _ in range(TRIES):
         reply = post(client, request, rejected)
@@ -137,7 +137,7 @@ def ask(client: "OpenAI", request: dict, rejected: set[str]) -> dict:
     return reply
 
 
-def post(client: "OpenAI", request: dict, rejected: set[str]) -> dict:
+def post(client: OpenAI, request: dict, rejected: set[str]) -> dict:
     """`rejected` collects the optional parameters that this judge does not take."""
     import openai
 

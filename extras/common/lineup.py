@@ -61,7 +61,7 @@ class Entry(NamedTuple):
 
     label: str
     seeds: list[Model]
-    base: "Entry | None"
+    base: Entry | None
 
 
 class Lineup(NamedTuple):

@@ -39,7 +39,7 @@ class Row(NamedTuple):
     label: str
     seeds: int
     scores: Scores  # (S, 1 + R) each
-    bases: list["Row"]  # what its changes are taken from
+    bases: list[Row]  # what its changes are taken from
 
 
 def make_row(label: str, seeds: list[Scores], bases: list[Row]) -> Row:

@@ -22,7 +22,7 @@ def is_our_output(path: Path) -> bool:
         first_line = file.readline(4 * pairs.MAX_TEXT_BYTES)
     try:
         record = files.as_object(json.loads(first_line))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return False
     return "converted_from" in record or pairs.is_scored(record)
 

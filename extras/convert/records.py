@@ -131,7 +131,7 @@ def image_format(content: bytes) -> str | None:
     """From the header alone."""
     try:
         return Image.open(io.BytesIO(content), formats=images.FORMATS).format
-    except (OSError, ValueError, Image.DecompressionBombError):
+    except OSError, ValueError, Image.DecompressionBombError:
         return None
 
 

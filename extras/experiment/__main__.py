@@ -14,7 +14,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from tqdm import tqdm
@@ -32,8 +31,6 @@ from vlmkit.word_rules import chair_rules
 RECALL_LOSS = 2  # the points of recall that a learning rate may cost
 # The other flags may change, since their values are in the names of the folders.
 FIXED = "clip", "dtype", "tokens", "samples", "temperature", "hold_out", "batch_size"
-
-T = TypeVar("T")
 
 
 def check_output(setup: Setup, photos_hash: str) -> outputs.Output:
@@ -53,7 +50,7 @@ def check_output(setup: Setup, photos_hash: str) -> outputs.Output:
     return outputs.Output(setup.out, "experiment", settings, {}, False, outputs.WORK_FINISHED)
 
 
-def side_by_side(jobs: list[Callable[[], T]], width: int, name: str) -> list[T]:
+def side_by_side[T](jobs: list[Callable[[], T]], width: int, name: str) -> list[T]:
     with ThreadPoolExecutor(width) as pool:
         finished = pool.map(lambda job: job(), jobs)
         return list(tqdm(finished, name, total=len(jobs), unit="model"))

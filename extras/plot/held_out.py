@@ -58,9 +58,9 @@ def read_entry(path: Path, step: int) -> dict:
 
 def image_names(entry: dict) -> list[str]:
     """Without the folder that they share, which may have moved."""
-    images = entry["pairs"]["image"]
-    folder, _, _ = os.path.commonprefix(images).rpartition("/")
-    return [image.removeprefix(folder).lstrip("/") for image in images]
+    images = [Path("/", image) for image in entry["pairs"]["image"]]  # some may be relative
+    folder = os.path.commonpath(image.parent for image in images)
+    return [str(image.relative_to(folder)) for image in images]
 
 
 def check_same_pairs(entries: dict[Path, dict]) -> None:

@@ -1,6 +1,7 @@
 """A contact sheet of the pairs at both ends of a ranking, to check a data set before training."""
 
-import os
+import itertools
+import operator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,7 +55,8 @@ def question(pair: Pair) -> str:
 
 def from_first_difference(chosen: str, rejected: str) -> tuple[str, str]:
     """A rejected response is often an edit of the chosen one: their starts would look alike."""
-    agreed = len(os.path.commonprefix([chosen, rejected]))
+    same = map(operator.eq, chosen, rejected, strict=False)
+    agreed = sum(itertools.takewhile(bool, same))  # the characters that both start with
     is_cut = any(wrap(text, WIDTH, LINES).endswith("…") for text in (chosen, rejected))
     if agreed <= WIDTH or not is_cut:
         return chosen, rejected

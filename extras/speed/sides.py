@@ -181,7 +181,7 @@ class Chat(NamedTuple):
     response: str = ""
 
 
-def plain_batch(encoder: Encoder, chats: list[Chat]) -> tuple["BatchFeature", list[int]]:
+def plain_batch(encoder: Encoder, chats: list[Chat]) -> tuple[BatchFeature, list[int]]:
     """Through the processor, padded on the left -> the inputs, and each response's token count."""
     processor = encoder.processor
     end = processor.tokenizer.decode(encoder.end_of_turn)
@@ -218,7 +218,7 @@ def plain_logprobs(job: Job, out: Path) -> Timing:
         chats.append(Chat(pair.image, pair.prompt, pair.chosen))
         chats.append(Chat(pair.image, pair.prompt, pair.rejected))
 
-    def compute(batch: "BatchFeature", lengths: list[int]) -> list[float]:
+    def compute(batch: BatchFeature, lengths: list[int]) -> list[float]:
         longest = max(lengths)
         positions = (batch["attention_mask"].cumsum(1) - 1).clamp_min(0)
         options = {"position_ids": positions, "use_cache": False, "logits_to_keep": longest + 1}
@@ -260,7 +260,7 @@ def plain_answers(job: Job, out: Path) -> Timing:
     vlm = load(job, out)
     chats = [Chat(query.image, query.prompt) for query in read_queries(job)]
 
-    def compute(batch: "BatchFeature", lengths: list[int]) -> list[str]:
+    def compute(batch: BatchFeature, lengths: list[int]) -> list[str]:
         ids = plain_generate(job, vlm, batch)
         texts = vlm.encoder.processor.batch_decode(ids, skip_special_tokens=True)
         return [text.strip() for text in texts]

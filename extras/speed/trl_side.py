@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def make_trainer(
     model: Model, encoder: Encoder, pairs: list[Pair], lora: dict, out: Path, **settings: object
-) -> "DPOTrainer":
+) -> DPOTrainer:
     """`lora` is an adapter's config, and `settings` go to DPOConfig."""
     from datasets import Dataset, Image
     from peft import LoraConfig
