@@ -13,18 +13,15 @@ rejected and so on, so `.view(-1, 2)` sets the two of each pair side by side.
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+lazy from open_clip import CLIP
 
 import dadpo
 from vlmkit import cli, models, next_steps, pairs, ranks, scoring, shared_row
 from vlmkit.clip import load_clip
-
-if TYPE_CHECKING:  # importing open_clip takes seconds
-    from open_clip import CLIP
 
 
 def clip_cosines(clip: CLIP, pixels: Tensor, tokens: Tensor, image_of: Tensor) -> Tensor:

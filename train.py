@@ -19,20 +19,17 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel as DDP
+lazy from transformers import PreTrainedModel
 
 import dadpo
 import score
 from vlmkit import adapters, cli, families, models, ranks, run_log, runs, steps, training_data
 from vlmkit.shared_row import Batch
-
-if TYPE_CHECKING:  # importing transformers takes seconds
-    from transformers import PreTrainedModel
 
 # ---- LoRA ----
 

@@ -10,9 +10,10 @@ import string
 from pathlib import Path
 
 import torch
-import transformers
 from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
+lazy import open_clip
+lazy import transformers
 
 from vlmkit.errors import InputError
 from vlmkit.shared_row import Model
@@ -169,8 +170,6 @@ def save_clip(folder: str | Path, vision: dict, text: dict, embed_dim: int) -> P
     `vision` is open_clip's `vision_cfg` (image_size, patch_size, layers, width, head_width), and
     `text` its `text_cfg` (layers, width, heads).
     """
-    import open_clip  # takes seconds, which a caller who wants only LLaVA need not pay
-
     text = {"context_length": 77, "vocab_size": 49408, **text}
     config = {"embed_dim": embed_dim, "quick_gelu": True, "vision_cfg": vision, "text_cfg": text}
     with torch.random.fork_rng(devices=[]):

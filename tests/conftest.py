@@ -21,6 +21,10 @@ def pytest_configure(config):
         )
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its objects as leaked at exit
+
+
 @pytest.fixture(scope="module", autouse=True)
 def frozen_libraries():
     """Or each full collection walks all that is imported, which is a fifth of a test's time."""

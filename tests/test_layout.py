@@ -1,10 +1,13 @@
 """Who may import whom."""
 
 import ast
+import subprocess
 import sys
 
 import pytest
 from helpers import ROOT
+
+from extras import launch
 
 SCRIPTS = ["dadpo", "score", "train", "eval"]
 REQUIRED = {"torch", "transformers", "open_clip", "numpy", "safetensors", "tqdm", "PIL"}
@@ -13,11 +16,12 @@ OURS = {*SCRIPTS, "vlmkit", "extras"}
 SHARED_EXTRAS = {"common", "synthetic"}  # neither is a command
 
 
-def imports(path, top_level_only=False):
+def imports(path, at_once_only=False):
     """The full name of each thing that a file imports."""
     tree = ast.parse(path.read_text("utf-8"))
+    at_once = [node for node in tree.body if not getattr(node, "is_lazy", False)]
     names = set()
-    for node in tree.body if top_level_only else ast.walk(tree):
+    for node in at_once if at_once_only else ast.walk(tree):
         if isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
@@ -26,8 +30,8 @@ def imports(path, top_level_only=False):
     return names
 
 
-def packages(path, top_level_only=False):
-    found = {name.partition(".")[0] for name in imports(path, top_level_only)}
+def packages(path, at_once_only=False):
+    found = {name.partition(".")[0] for name in imports(path, at_once_only)}
     return found - sys.stdlib_module_names
 
 
@@ -48,7 +52,28 @@ def test_the_scripts_and_vlmkit_import_downwards_and_no_trainer():
         assert packages(path) & OURS <= ours, path
         assert not packages(path) & {"trl", "peft", "accelerate", "datasets"}, path
         assert not [name for name in imports(path) if "Trainer" in name], path
-        assert packages(path, top_level_only=True) <= REQUIRED | WITH_TORCH | OURS, path
+        assert packages(path, at_once_only=True) <= REQUIRED | WITH_TORCH | OURS, path
+
+
+IMPORT_AND_LIST = """
+import importlib, sys
+
+for name in sys.argv[1:]:
+    importlib.import_module(name)
+print(*sys.modules)
+"""
+
+
+def test_importing_a_command_loads_no_slow_or_optional_library():
+    """A lazy import is loaded at once if a NamedTuple or a dataclass has it as a field's type."""
+    files = launch.find_commands().values()
+    modules = [".".join(file.relative_to(ROOT).with_suffix("").parts) for file in files]
+    command = [sys.executable, "-c", IMPORT_AND_LIST, *modules]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    loaded = set(result.stdout.split())
+    assert {"train", "extras.blind.figures", "extras.common.judge"} <= loaded
+    assert not loaded & {"transformers", "open_clip", "trl", "peft", "datasets", "bitsandbytes"}
+    assert not loaded & {"matplotlib", "scipy", "openai", "openpyxl", "nltk", "tensorboard"}
 
 
 def test_vlmkit_does_not_train():

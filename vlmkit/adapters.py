@@ -8,6 +8,8 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+lazy from transformers.conversion_mapping import get_model_conversion_mapping
+lazy from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from vlmkit import families, files, four_bit, identity, outputs
 from vlmkit.errors import InputError
@@ -168,9 +170,6 @@ def lora_keys(layer: str) -> tuple[str, str]:
 
 def under_todays_names(model: Model, adapter: Adapter) -> Adapter:
     """With the names that the model has in this transformers, and copied modules named in full."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming, rename_source_key
-
     modules = dict(model.named_modules())
     conversions = get_model_conversion_mapping(model, add_legacy=False)
     renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]

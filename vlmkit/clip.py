@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from PIL import Image
 from torch import Tensor
+lazy import open_clip
 
 from vlmkit import identity
 from vlmkit.errors import InputError
 
-if TYPE_CHECKING:  # importing open_clip takes seconds
+if TYPE_CHECKING:  # a NamedTuple would load a lazy import, which takes seconds
     from open_clip import CLIP, SimpleTokenizer
 
 MAX_CHARACTERS = 5000  # CLIP reads far less than this, and its tokenizer is slow on a long word
@@ -27,8 +28,6 @@ class Clip(NamedTuple):
 
 def published_preprocessing(architecture: str) -> dict:
     """open_clip would give a bare weights file OpenAI's crop and colours, even a SigLIP's."""
-    import open_clip
-
     options: dict = {}
     for tag in open_clip.list_pretrained_tags_by_model(architecture):
         config = open_clip.get_pretrained_cfg(architecture, tag)
@@ -44,8 +43,6 @@ def published_preprocessing(architecture: str) -> dict:
 
 def load_clip(name: str, pretrained: str, device: torch.device) -> Clip:
     """`pretrained` is a tag or a weights file. hf-hub: and local-dir: names bring their own."""
-    import open_clip
-
     from_file = os.path.isfile(pretrained)
     options = published_preprocessing(name.replace("/", "-")) if from_file else {}
     with warnings.catch_warnings():

@@ -2,15 +2,19 @@
 
 import math
 import re
-from typing import TYPE_CHECKING
+
+lazy from tokenizers import Regex, normalizers
+lazy from transformers import (
+    LlavaImageProcessor,
+    PreTrainedConfig,
+    PreTrainedTokenizerFast,
+    ProcessorMixin,
+)
 
 from vlmkit import templates
 from vlmkit.chat import LLAVA_SYSTEM, LLAVA_TEMPLATE
 from vlmkit.errors import InputError
 from vlmkit.shared_row import Model
-
-if TYPE_CHECKING:  # importing transformers takes seconds
-    from transformers import PreTrainedConfig, PreTrainedTokenizerFast, ProcessorMixin
 
 PROJECTORS = r"multi_modal_projector|connector|visual\.merger|visual\.deepstack_merger_list\.\d+"
 # Special tokens that belong to what is said: Qwen's and InternVL's boxes, and reasoning.
@@ -45,9 +49,6 @@ def is_llava_15(processor: ProcessorMixin, config: PreTrainedConfig) -> bool:
 
 def use_llava_15_recipe(processor: ProcessorMixin) -> None:
     """It was tuned with a system text and on images padded to a square. llava-hf has neither."""
-    from tokenizers import Regex, normalizers  # it comes with transformers
-    from transformers import LlavaImageProcessor
-
     processor.chat_template = LLAVA_TEMPLATE
     padded = processor.image_processor.to_dict() | {"do_pad": True}
     processor.image_processor = LlavaImageProcessor.from_dict(padded)

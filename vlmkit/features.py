@@ -11,20 +11,17 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+lazy from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from vlmkit import files, identity
 from vlmkit.adapters import FrozenLoRA
 from vlmkit.errors import InputError
 from vlmkit.identity import ModelId
 from vlmkit.shared_row import Model
-
-if TYPE_CHECKING:  # importing transformers takes seconds
-    from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 # The model types whose batches `split_images` can take apart.
 MODEL_TYPES = {
@@ -193,8 +190,6 @@ def to_entry(output: BaseModelOutputWithPooling) -> Entry:
 
 
 def from_entries(entries: list[Entry]) -> BaseModelOutputWithPooling:
-    from transformers.modeling_outputs import BaseModelOutputWithPooling
-
     def of_each(name: str) -> list[Tensor]:
         return [entry[name] for entry in entries]
 

@@ -4,6 +4,7 @@ import copy
 
 import torch
 from torch import nn
+lazy from bitsandbytes.functional import dequantize_4bit
 
 HASH_PREFIX = "4bit-"
 
@@ -35,8 +36,6 @@ def unpacked_copy(module: nn.Module, dtype: torch.dtype) -> nn.Module:
     unpacked: dict[int, nn.Module] = {}
     layers: list = list(filter(is_packed, module.modules()))
     for layer in layers:
-        from bitsandbytes.functional import dequantize_4bit
-
         plain = nn.Linear(layer.in_features, layer.out_features, device="meta")
         plain.weight = nn.Parameter(dequantize_4bit(layer.weight.data, layer.weight.quant_state))
         plain.bias = copy.deepcopy(layer.bias)

@@ -50,7 +50,7 @@ class Row:
 
 
 def unfinished(rows: list[Row]) -> list[Answer]:
-    return list(itertools.chain.from_iterable(row.answers for row in rows))
+    return [*row.answers for row in rows]
 
 
 @torch.no_grad()

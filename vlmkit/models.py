@@ -10,6 +10,12 @@ from typing import NamedTuple
 
 import torch
 from torch.utils.checkpoint import checkpoint
+lazy from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    PreTrainedConfig,
+)
 
 from vlmkit import (
     adapters,
@@ -132,8 +138,6 @@ def load_weights(auto_class: type, name: str, dtype: str, device: torch.device) 
 
 def load_encoder(choice: ModelChoice) -> Encoder:
     """For a resolved choice. It loads no weights."""
-    from transformers import AutoConfig, AutoProcessor, PreTrainedConfig
-
     with naming_load_errors("--model", str(choice.name)):
         families.check_config(str(choice.name), PreTrainedConfig.get_config_dict(choice.name)[0])
         processor = AutoProcessor.from_pretrained(choice.name, trust_remote_code=False)
@@ -156,8 +160,6 @@ def load_encoder(choice: ModelChoice) -> Encoder:
 
 def load_vlm(choice: ModelChoice, device: torch.device, photos: Iterable[str] = ()) -> VLM:
     """The start-up check runs on the first usable one of `photos`."""
-    from transformers import AutoModelForImageTextToText
-
     choice = resolve(choice)
     name = str(choice.name)
     print0(f"loading {name} on {device.type} in {choice.dtype}")

@@ -2,15 +2,16 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
+lazy from open_clip import SimpleTokenizer
 
 from vlmkit import (
     clip,
@@ -32,11 +33,6 @@ from vlmkit.journal import Job, Journal
 from vlmkit.models import VLM
 from vlmkit.pairs import SHEET_SUFFIXES, PairFile, text_hash
 from vlmkit.tokens import Encoder
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from open_clip import SimpleTokenizer
 
 
 class ScoringBatch(NamedTuple):

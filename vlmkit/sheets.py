@@ -6,15 +6,14 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+lazy from openpyxl.cell import Cell
+lazy from openpyxl.utils.escape import unescape
 
 from vlmkit import files
 from vlmkit.errors import InputError
 from vlmkit.files import Record
 from vlmkit.ranks import print0
-
-if TYPE_CHECKING:
-    from openpyxl.cell import Cell
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 DELIMITERS = ",;\t|"
@@ -176,8 +175,6 @@ def text_rows(
 
 
 def cell_text(cell: Cell) -> str:
-    from openpyxl.utils.escape import unescape
-
     if cell.value is None:
         return ""
     if isinstance(cell.value, str):

@@ -95,7 +95,7 @@ def plan(
     for epoch in range(epochs):
         if group_by_image:
             groups = shuffled(list(batches.by_image(examples).values()), seed, epoch)
-            order = list(itertools.chain.from_iterable(groups))
+            order = [*group for group in groups]
         else:
             order = shuffled(examples, seed, epoch)
         steps += batches.chunks(order, batch_size)

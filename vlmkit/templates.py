@@ -6,13 +6,13 @@ off one rendering at start-up, and a template for which it cannot hold is refuse
 
 import json
 import re
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+lazy from jinja2 import TemplateError
+lazy from transformers import ProcessorMixin
 
 from vlmkit.chat import chat_messages
 from vlmkit.errors import InputError
-
-if TYPE_CHECKING:  # importing transformers takes seconds
-    from transformers import ProcessorMixin
 
 QUESTION = "FIRSTQUESTION"
 ANSWER = "THEANSWER"
@@ -32,8 +32,6 @@ class Frame(NamedTuple):
 
 def render(processor: ProcessorMixin, *later_turns: str, as_prompt: bool = False) -> str:
     """A chat that opens with QUESTION. Assistant and user take the later turns."""
-    from jinja2 import TemplateError
-
     messages = chat_messages(QUESTION)
     for role, text in zip(("assistant", "user"), later_turns):
         messages.append({"role": role, "content": [{"type": "text", "text": text}]})

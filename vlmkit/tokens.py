@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from PIL import Image
 from torch import Tensor
+lazy from jinja2 import TemplateError
 
 from vlmkit import families, images, templates
 from vlmkit.chat import Prompt, chat_messages
 from vlmkit.errors import InputError
 from vlmkit.shared_row import Turn
 
-if TYPE_CHECKING:  # importing transformers takes seconds
+if TYPE_CHECKING:  # a NamedTuple would load a lazy import, which takes seconds
     from transformers import ProcessorMixin
 
 
@@ -107,8 +108,6 @@ def as_text(encoder: Encoder, text: str) -> list[int]:
 
 def encode_prompt(encoder: Encoder, photo: Photo, prompt: Prompt) -> Turn:
     """A turn that has no response yet. Neither the image nor the prompt is ever cut."""
-    from jinja2 import TemplateError
-
     tokenizer = encoder.processor.tokenizer
     messages = chat_messages(prompt)
     refuse_turn_markers(encoder, messages)

@@ -3,9 +3,12 @@
 import math
 import textwrap
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import numpy as np
+lazy from matplotlib import colormaps
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.figure import Figure
+lazy from matplotlib.typing import ColorType
 
 from extras.blind import layout, sheet, stats
 from extras.blind.examples import Change, caption
@@ -15,11 +18,6 @@ from extras.blind.patterns import TRUE_ANSWERS
 from extras.blind.questions import by_benchmark
 from extras.blind.study import Study, measured, open_questions, scores, sides, similarities
 
-if TYPE_CHECKING:  # only a report needs Matplotlib
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-    from matplotlib.typing import ColorType
-
 STYLE: dict = {"text.parse_math": False, "font.size": 9}  # a "$" in a name is no formula
 PEOPLE = "tab:red"
 NEUTRAL = "0.45"
@@ -28,16 +26,13 @@ MODEL_SHADES = 0, 2, 4, 8, 10, 12, 16, 18, 1, 3, 5, 9, 11, 13, 17, 19
 
 
 def panels(count: int, width: float, height: float) -> tuple[Figure, list[Axes]]:
-    from matplotlib.figure import Figure  # not pyplot, which would look for a screen
-
+    # Not through pyplot, which would look for a screen.
     figure = Figure(figsize=(count * width, height), layout="constrained")
     return figure, list(figure.subplots(1, count, squeeze=False)[0])
 
 
 def colours(names: Iterable[str]) -> dict[str, ColorType]:
     """Red is the people's in every figure, and grey the true answers'."""
-    from matplotlib import colormaps
-
     colour: dict[str, ColorType] = {}
     models = 0
     for name in dict.fromkeys(names):

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+lazy from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from vlmkit import families, identity, machine, models, shared_row, tokens
 from vlmkit.answering import Query
@@ -12,7 +13,7 @@ from vlmkit.ranks import print0
 from vlmkit.shared_row import Turn
 from vlmkit.tokens import Encoder
 
-if TYPE_CHECKING:  # importing transformers takes seconds
+if TYPE_CHECKING:  # a NamedTuple would load a lazy import, which takes seconds
     from transformers import PreTrainedTokenizerBase
 
 
@@ -43,8 +44,6 @@ def encode(encoder: Encoder, query: Query) -> Turn:
 
 def load(choice: ModelChoice, device: torch.device) -> VLM:
     """In a VLM's record, which is what `answering.answer` takes."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
     name = str(choice.name)
     dtype = choice.dtype or machine.default_dtype()
     print0(f"loading {name} on {device.type} in {dtype}")

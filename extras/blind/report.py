@@ -10,6 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+lazy import matplotlib
+
 from extras.blind import (
     examples,
     figures,
@@ -103,8 +105,6 @@ def with_cosines(part: Study, embedder: str) -> Study:
 
 def analyse(whole: Study, sighted: Study | None) -> Report:
     """`sighted` is the separate set for accuracy with the image, if there is one."""
-    import matplotlib
-
     before = study.zero_shot(whole)
     after = study.held_out(whole)
     shares = patterns.answer_shares(before)

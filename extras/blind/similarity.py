@@ -1,16 +1,12 @@
 """Sentence-BERT's similarity of two answers, through transformers alone."""
 
-from typing import TYPE_CHECKING
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import tqdm
+lazy from transformers import AutoModel, AutoTokenizer, PreTrainedTokenizerBase
 
 from vlmkit import batches, models
-
-if TYPE_CHECKING:  # importing transformers takes seconds
-    from transformers import PreTrainedTokenizerBase
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -32,8 +28,6 @@ def embed(model: nn.Module, tokenizer: PreTrainedTokenizerBase, texts: list[str]
 
 
 def cosines(name: str, pairs: list[tuple[str, str]], batch_size: int = 128) -> list[float]:
-    from transformers import AutoModel, AutoTokenizer
-
     with models.naming_load_errors("--embedder", name):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         model = AutoModel.from_pretrained(

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 import numpy as np
+lazy from scipy.stats import spearmanr, t
 
 LEVEL = 0.95
 
@@ -58,8 +59,6 @@ def varies(scores: np.ndarray) -> bool:
 
 def spearman(x: np.ndarray, y: np.ndarray) -> float:
     """Over the questions that both answered. NaN if either has the same score on all of them."""
-    from scipy.stats import spearmanr
-
     both = ~np.isnan(x) & ~np.isnan(y)
     if not (varies(x[both]) and varies(y[both])):
         return math.nan
@@ -77,8 +76,6 @@ def with_the_others(scores: np.ndarray) -> np.ndarray:
 
 def half_width(standard_error: float, draws: int) -> float:
     """The paper names no distribution. We take Student's t, since there are few raters."""
-    from scipy.stats import t
-
     return float(t.ppf((1 + LEVEL) / 2, draws - 1) * standard_error)
 
 

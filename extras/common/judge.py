@@ -6,23 +6,22 @@
 Replies are stored by their request, so none is paid for twice. An empty or cut one is asked again.
 """
 
+import importlib.util
 import json
 import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tqdm import tqdm
+lazy import openai
+lazy from openai import OpenAI
 
 from vlmkit import files, journal
 from vlmkit.errors import InputError
 from vlmkit.identity import fingerprint
 from vlmkit.word_rules import is_only_reasoning
-
-if TYPE_CHECKING:
-    from openai import OpenAI
 
 TRIES = 3  # for each request in one run
 # The official requests have these, and reasoning models reject them. `max_completion_tokens` is
@@ -32,10 +31,8 @@ OPTIONAL_PARAMETERS = ("max_tokens", "temperature")
 
 def connect(url: str, key_env: str | None = None) -> OpenAI:
     """The official client. It sends the key in the environment variable `key_env`, and no other."""
-    try:
-        import openai
-    except ImportError as error:
-        raise InputError("a judge needs the official client: pip install openai") from error
+    if importlib.util.find_spec("openai") is None:
+        raise InputError("a judge needs the official client: pip install openai")
     if not url.startswith(("http://", "https://")):
         raise InputError(f"the judge's URL must start with http:// or https://, unlike {url}")
     key = "none" if key_env is None else os.environ.get(key_env)
@@ -99,8 +96,6 @@ def complete(
 
 def send(requests: dict[str, dict], store: Path, client: OpenAI, threads: int) -> None:
     """Each reply is stored as it comes, under the request as the caller made it."""
-    import openai
-
     store.mkdir(parents=True, exist_ok=True)
     path = store / f"journal-{time.time_ns()}-{os.getpid()}.jsonl"
     lock = threading.Lock()
@@ -139,8 +134,6 @@ def ask(client: OpenAI, request: dict, rejected: set[str]) -> dict:
 
 def post(client: OpenAI, request: dict, rejected: set[str]) -> dict:
     """`rejected` collects the optional parameters that this judge does not take."""
-    import openai
-
     while True:
         body = {name: value for name, value in request.items() if name not in rejected}
         try:

@@ -13,23 +13,23 @@ from pathlib import Path
 
 from vlmkit import cli, outputs
 from vlmkit.errors import InputError
+lazy from extras.plot import (
+    accuracy,
+    beta_hat,
+    canvas,
+    changes,
+    curves,
+    loss,
+    rewards,
+    scorers,
+    sheet,
+)
 
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     if importlib.util.find_spec("matplotlib") is None:
         raise InputError("pictures need matplotlib: pip install matplotlib")
-    from extras.plot import (
-        accuracy,
-        beta_hat,
-        canvas,
-        changes,
-        curves,
-        loss,
-        rewards,
-        scorers,
-        sheet,
-    )
 
     inputs = [args.data] if "data" in args else []
     overwrite = args.overwrite or canvas.is_our_picture(args.out)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
+lazy from transformers import AutoConfig, AutoModelForImageTextToText
 
 from extras.speed import inputs
 from extras.speed.runs import Job, Runs, best, fitting, measure, summarize
@@ -46,8 +47,6 @@ def least_flops(job: Job, scored_file: Path) -> Flops:
     Two FLOPs a weight and token going forward, and as many again going back. Attention and LoRA
     itself are left out.
     """
-    from transformers import AutoConfig, AutoModelForImageTextToText
-
     config = AutoConfig.from_pretrained(job.model)
     with torch.device("meta"):
         model = AutoModelForImageTextToText.from_config(config)

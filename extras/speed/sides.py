@@ -14,9 +14,10 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
+lazy from transformers import BatchFeature
 
 import score
 import train
@@ -41,9 +42,6 @@ from vlmkit.answering import Query
 from vlmkit.models import VLM, ModelChoice
 from vlmkit.pairs import Pair
 from vlmkit.tokens import Encoder
-
-if TYPE_CHECKING:
-    from transformers import BatchFeature
 
 LEARNING_RATE = 2e-6
 

@@ -3,9 +3,12 @@
 import itertools
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
+lazy from datasets import Dataset, Image
+lazy from peft import LoraConfig
+lazy from transformers import AutoModelForImageTextToText, TrainerCallback
+lazy from trl import DPOConfig, DPOTrainer
 
 import train
 from extras.speed.runs import Job, Timing
@@ -15,18 +18,11 @@ from vlmkit.pairs import Pair
 from vlmkit.shared_row import Model
 from vlmkit.tokens import Encoder
 
-if TYPE_CHECKING:
-    from trl import DPOTrainer
-
 
 def make_trainer(
     model: Model, encoder: Encoder, pairs: list[Pair], lora: dict, out: Path, **settings: object
 ) -> DPOTrainer:
     """`lora` is an adapter's config, and `settings` go to DPOConfig."""
-    from datasets import Dataset, Image
-    from peft import LoraConfig
-    from trl import DPOConfig, DPOTrainer
-
     # TRL takes plain strings as they are, so rendering the template here gives it our token ids.
     processor, tokenizer = encoder.processor, encoder.processor.tokenizer
     end = tokenizer.decode(encoder.end_of_turn)
@@ -56,8 +52,6 @@ def make_trainer(
 
 
 def load(choice: ModelChoice, hub_kernels: bool) -> tuple[Model, Encoder]:
-    from transformers import AutoModelForImageTextToText
-
     options = {} if hub_kernels else {"use_kernels": False}
     model = AutoModelForImageTextToText.from_pretrained(choice.name, dtype=choice.dtype, **options)
     model.to(ranks.init()).requires_grad_(False)
@@ -80,8 +74,6 @@ def first_adapter(model: Model, rank: int, alpha: float, seed: int) -> adapters.
 
 def time_training(job: Job, choice: ModelChoice, pairs: list[Pair], lr: float, out: Path) -> Timing:
     """Our run over again: the same first weights, the same pairs in each step, the same rates."""
-    from transformers import TrainerCallback
-
     default = train.parse_args([])
     model, encoder = load(choice, job.hub_kernels)
     adapter = first_adapter(model, default.lora_rank, default.lora_alpha, default.seed)
