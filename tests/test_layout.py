@@ -16,12 +16,12 @@ OURS = {*SCRIPTS, "vlmkit", "extras"}
 SHARED_EXTRAS = {"common", "synthetic"}  # neither is a command
 
 
-def imports(path, at_once_only=False):
+def imports(path, eager_only=False):
     """The full name of each thing that a file imports."""
     tree = ast.parse(path.read_text("utf-8"))
-    at_once = [node for node in tree.body if not getattr(node, "is_lazy", False)]
+    eager = [node for node in tree.body if not getattr(node, "is_lazy", False)]
     names = set()
-    for node in at_once if at_once_only else ast.walk(tree):
+    for node in eager if eager_only else ast.walk(tree):
         if isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
@@ -30,8 +30,8 @@ def imports(path, at_once_only=False):
     return names
 
 
-def packages(path, at_once_only=False):
-    found = {name.partition(".")[0] for name in imports(path, at_once_only)}
+def packages(path, eager_only=False):
+    found = {name.partition(".")[0] for name in imports(path, eager_only)}
     return found - sys.stdlib_module_names
 
 
@@ -52,7 +52,7 @@ def test_the_scripts_and_vlmkit_import_downwards_and_no_trainer():
         assert packages(path) & OURS <= ours, path
         assert not packages(path) & {"trl", "peft", "accelerate", "datasets"}, path
         assert not [name for name in imports(path) if "Trainer" in name], path
-        assert packages(path, at_once_only=True) <= REQUIRED | WITH_TORCH | OURS, path
+        assert packages(path, eager_only=True) <= REQUIRED | WITH_TORCH | OURS, path
 
 
 IMPORT_AND_LIST = """

@@ -15,8 +15,8 @@ from vlmkit.errors import InputError
 
 MAX_ROW_CHARACTERS = 16_000  # a row's mask grows with the square of its length
 TEMPLATE_CHARACTERS = 20  # what a chat template adds to even the shortest text
-# By Python's default, each worker would spend seconds on importing the libraries again.
-QUICK_START = "fork" if sys.platform == "linux" else "spawn"
+# A forked worker has the libraries already. Any other spends seconds on importing them.
+START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 
 class HasImage(Protocol):
@@ -132,7 +132,10 @@ def end_with_parent(_worker_number: int) -> None:
 
 
 def prefetch[Job, Prepared](
-    function: Callable[[Job], Prepared], jobs: Iterable[Job], workers: int, start: str = QUICK_START
+    function: Callable[[Job], Prepared],
+    jobs: Iterable[Job],
+    workers: int,
+    start: str = START_METHOD,
 ) -> Iterator[Prepared]:
     """function(job) for each job, in order. `start` is the workers' multiprocessing method."""
     if workers == 0:

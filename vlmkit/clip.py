@@ -13,7 +13,7 @@ lazy import open_clip
 from vlmkit import identity
 from vlmkit.errors import InputError
 
-if TYPE_CHECKING:  # a NamedTuple would load a lazy import, which takes seconds
+if TYPE_CHECKING:  # not `lazy`, since a NamedTuple imports its fields' types at once
     from open_clip import CLIP, SimpleTokenizer
 
 MAX_CHARACTERS = 5000  # CLIP reads far less than this, and its tokenizer is slow on a long word

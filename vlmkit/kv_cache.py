@@ -16,6 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+lazy from transformers.integrations.sdpa_attention import sdpa_attention_forward
+lazy from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from vlmkit.shared_row import Model
 
@@ -87,8 +89,6 @@ class KVCache:
     @contextmanager
     def attending(self, model: Model, target: Places | slice) -> Iterator[None]:
         """Within this block, the language model's attention goes through the cache."""
-        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
         self.target = target
         config = model.get_decoder().config
         is_step = isinstance(target, Places)
@@ -113,8 +113,6 @@ class KVCache:
         **options: Any,
     ) -> tuple[Tensor, None]:
         """The model's usual attention, which also keeps the keys and values."""
-        from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
         layer: int = module.layer_idx  # type: ignore[assignment]
         for layers, new in (self.keys, key), (self.values, value):
             _, heads, length, width = new.shape

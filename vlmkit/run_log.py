@@ -20,7 +20,7 @@ from vlmkit.ranks import print0
 from vlmkit.steps import MicroBatch, Step
 from vlmkit.training_data import Example
 
-if TYPE_CHECKING:  # a NamedTuple would load a lazy import, which takes seconds
+if TYPE_CHECKING:  # not `lazy`, since a NamedTuple imports its fields' types at once
     from torch.utils.tensorboard import SummaryWriter
 
 LOG = "log.jsonl"

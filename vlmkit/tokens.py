@@ -13,7 +13,7 @@ from vlmkit.chat import Prompt, chat_messages
 from vlmkit.errors import InputError
 from vlmkit.shared_row import Turn
 
-if TYPE_CHECKING:  # a NamedTuple would load a lazy import, which takes seconds
+if TYPE_CHECKING:  # not `lazy`, since a NamedTuple imports its fields' types at once
     from transformers import ProcessorMixin
 
 

@@ -11,7 +11,7 @@ from vlmkit.errors import InputError, refuse_ids
 from vlmkit.evaluation import Answer, Counts
 from vlmkit.word_rules import without_form
 
-if TYPE_CHECKING:  # a NamedTuple would load a lazy import, which takes seconds
+if TYPE_CHECKING:  # not `lazy`, since a NamedTuple imports its fields' types at once
     from openai import OpenAI
 
 HOW_TO_JUDGE = "name a judge with --judge-url and --judge-model, or give its --replies"

@@ -13,7 +13,7 @@ from vlmkit.ranks import print0
 from vlmkit.shared_row import Turn
 from vlmkit.tokens import Encoder
 
-if TYPE_CHECKING:  # a NamedTuple would load a lazy import, which takes seconds
+if TYPE_CHECKING:  # not `lazy`, since a NamedTuple imports its fields' types at once
     from transformers import PreTrainedTokenizerBase
 
 

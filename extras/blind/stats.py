@@ -10,7 +10,8 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 import numpy as np
-lazy from scipy.stats import spearmanr, t
+lazy from scipy.stats import spearmanr
+lazy from scipy.stats import t as students_t
 
 LEVEL = 0.95
 
@@ -76,7 +77,7 @@ def with_the_others(scores: np.ndarray) -> np.ndarray:
 
 def half_width(standard_error: float, draws: int) -> float:
     """The paper names no distribution. We take Student's t, since there are few raters."""
-    return float(t.ppf((1 + LEVEL) / 2, draws - 1) * standard_error)
+    return float(students_t.ppf((1 + LEVEL) / 2, draws - 1) * standard_error)
 
 
 def jackknife(statistic: Callable[[np.ndarray], float], raters: np.ndarray) -> Estimate:

@@ -16,7 +16,6 @@ from pathlib import Path
 
 from tqdm import tqdm
 lazy import openai
-lazy from openai import OpenAI
 
 from vlmkit import files, journal
 from vlmkit.errors import InputError
@@ -29,7 +28,7 @@ TRIES = 3  # for each request in one run
 OPTIONAL_PARAMETERS = ("max_tokens", "temperature")
 
 
-def connect(url: str, key_env: str | None = None) -> OpenAI:
+def connect(url: str, key_env: str | None = None) -> openai.OpenAI:
     """The official client. It sends the key in the environment variable `key_env`, and no other."""
     if importlib.util.find_spec("openai") is None:
         raise InputError("a judge needs the official client: pip install openai")
@@ -73,7 +72,7 @@ def stored_replies(store: Path) -> dict[str, dict]:
 
 
 def complete(
-    requests: list[dict], store: Path, client: OpenAI | None = None, threads: int = 4
+    requests: list[dict], store: Path, client: openai.OpenAI | None = None, threads: int = 4
 ) -> list[dict]:
     """A chat completion for each request. What the folder `store` lacks is asked of `client`."""
     stored = stored_replies(store)
@@ -94,7 +93,7 @@ def complete(
     return [stored[key]["reply"] for key in keys]
 
 
-def send(requests: dict[str, dict], store: Path, client: OpenAI, threads: int) -> None:
+def send(requests: dict[str, dict], store: Path, client: openai.OpenAI, threads: int) -> None:
     """Each reply is stored as it comes, under the request as the caller made it."""
     store.mkdir(parents=True, exist_ok=True)
     path = store / f"journal-{time.time_ns()}-{os.getpid()}.jsonl"
@@ -121,7 +120,7 @@ def send(requests: dict[str, dict], store: Path, client: OpenAI, threads: int) -
         print(f"The judge rejects {' and '.join(sorted(rejected))}, so it was asked without.")
 
 
-def ask(client: OpenAI, request: dict, rejected: set[str]) -> dict:
+def ask(client: openai.OpenAI, request: dict, rejected: set[str]) -> dict:
     """The first usable reply, or else the last one."""
     for _ in range(TRIES):
         reply = post(client, request, rejected)
@@ -132,7 +131,7 @@ def ask(client: OpenAI, request: dict, rejected: set[str]) -> dict:
     return reply
 
 
-def post(client: OpenAI, request: dict, rejected: set[str]) -> dict:
+def post(client: openai.OpenAI, request: dict, rejected: set[str]) -> dict:
     """`rejected` collects the optional parameters that this judge does not take."""
     while True:
         body = {name: value for name, value in request.items() if name not in rejected}

@@ -58,7 +58,8 @@ def read_entry(path: Path, step: int) -> dict:
 
 def image_names(entry: dict) -> list[str]:
     """Without the folder that they share, which may have moved."""
-    images = [Path("/", image) for image in entry["pairs"]["image"]]  # some may be relative
+    # All get a root, since commonpath refuses a mix of relative and absolute paths.
+    images = [Path("/", image) for image in entry["pairs"]["image"]]
     folder = os.path.commonpath(image.parent for image in images)
     return [str(image.relative_to(folder)) for image in images]
 

@@ -1,7 +1,5 @@
 """A contact sheet of the pairs at both ends of a ranking, to check a data set before training."""
 
-import itertools
-import operator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,8 +53,12 @@ def question(pair: Pair) -> str:
 
 def from_first_difference(chosen: str, rejected: str) -> tuple[str, str]:
     """A rejected response is often an edit of the chosen one: their starts would look alike."""
-    same = map(operator.eq, chosen, rejected, strict=False)
-    agreed = sum(itertools.takewhile(bool, same))  # the characters that both start with
+    agreed = 0  # the characters that both start with
+    for in_chosen, in_rejected in zip(chosen, rejected):
+        if in_chosen != in_rejected:
+            break
+        agreed += 1
+
     is_cut = any(wrap(text, WIDTH, LINES).endswith("…") for text in (chosen, rejected))
     if agreed <= WIDTH or not is_cut:
         return chosen, rejected

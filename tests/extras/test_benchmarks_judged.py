@@ -1,6 +1,7 @@
 """MMHal-Bench and LLaVA-Bench: published replies, and a judge of our own on loopback."""
 
 import os
+import sys
 
 import pytest
 from downloads import (
@@ -338,3 +339,9 @@ def test_a_reply_that_the_limit_cut_is_asked_for_without_it(server, tmp_path):
     request = {"model": "m", "messages": [], "max_tokens": 9}
     (reply,) = judge.complete([request], tmp_path, judge.connect(server.url))
     assert judge.reply_text(reply) == "8 6"
+
+
+def test_a_judge_without_its_client_names_the_package(monkeypatch):
+    monkeypatch.setitem(sys.modules, "openai", None)
+    with pytest.raises(InputError, match="pip install openai"):
+        judge.connect("http://127.0.0.1/v1")

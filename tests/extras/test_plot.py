@@ -15,8 +15,8 @@ from PIL import Image
 import dadpo
 import train
 from extras.plot import __main__ as plot
-from extras.plot import accuracy, canvas, text
-from extras.plot.held_out import read_held_out
+from extras.plot import accuracy, canvas, sheet, text
+from extras.plot.held_out import image_names, read_held_out
 from extras.plot.rewards import read_variants
 from vlmkit import outputs, training_data
 from vlmkit.errors import InputError
@@ -481,3 +481,22 @@ def test_a_log_without_curves_names_itself(draw, tmp_path, log, message):
     (write_run(tmp_path / "a") / "log.jsonl").write_text(log)
     with pytest.raises(InputError, match=f"log.jsonl.*{message}"):
         draw("curves", tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    "images, names",
+    [
+        (["/a/b/1.png"], ["1.png"]),
+        (["/a/b1/1.png", "/a/b2/1.png"], ["b1/1.png", "b2/1.png"]),
+        (["./a/1.png", "./a/12.png"], ["1.png", "12.png"]),
+        (["/a/1.png", "b/2.png"], ["a/1.png", "b/2.png"]),
+    ],
+)
+def test_held_out_images_are_known_without_their_common_folder(images, names):
+    assert image_names({"pairs": {"image": images}}) == names
+
+
+def test_long_responses_are_shown_from_just_before_their_first_difference():
+    start, end = "x" * 1000, "y" * 1000
+    shown = sheet.from_first_difference(f"{start}dog{end}", f"{start}cat{end}")
+    assert shown == (f"…{start[:40]}dog{end}", f"…{start[:40]}cat{end}")

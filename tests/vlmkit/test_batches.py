@@ -1,5 +1,7 @@
 """Rows, and how they are dealt out."""
 
+import sys
+
 import pytest
 import torch
 from helpers import call, write_rows
@@ -38,3 +40,13 @@ def test_many_pairs_on_one_photo_keep_to_the_cap_on_a_row(models, clip, pairs, t
         call(score.main, data=data, clip=clip, out=tmp_path / "scored.jsonl", **flags)
         call(train.main, data=tmp_path / "scored.jsonl", out=tmp_path / "run", batch_size=70)
     assert 3000 < max(widths) < batches.MAX_ROW_CHARACTERS / 4 + 300  # all in one would be 8,800
+
+
+def is_imported(name):
+    return name in sys.modules
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its workers")
+def test_workers_start_with_what_their_parent_has_imported(monkeypatch):
+    monkeypatch.setitem(sys.modules, "only_in_the_parent", sys)
+    assert list(batches.prefetch(is_imported, ["only_in_the_parent"], workers=1)) == [True]
